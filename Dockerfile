@@ -1,6 +1,6 @@
 # PyTorch's wheels bring CUDA's libraries and the container runtime brings the driver,
 # so one plain Python image serves GPU and CPU workers.
-FROM python:3.11-slim
+FROM python:3.15-slim
 
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HF_HOME=/var/cache/huggingface
 

@@ -1,7 +1,5 @@
 """Race celery_gpu against each good way of doing the same job with Celery alone."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import math

@@ -1,7 +1,5 @@
 """A private Redis, the workers of one run, and the time at which each result appears."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The leads as an SVG bar chart. It brings its own background, so it reads the same on any page."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from xml.sax.saxutils import escape
 

@@ -1,7 +1,5 @@
 """Who races: the plugin, and each good way to do the job with Celery alone."""
 
-from __future__ import annotations
-
 import importlib
 from collections import Counter
 from collections.abc import Sequence

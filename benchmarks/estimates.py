@@ -9,8 +9,6 @@ Memory doesn't depend on the weights' values, so each model is its real architec
 Nothing else may use the card meanwhile, since the driver's figure is for the whole of it.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import multiprocessing
@@ -166,7 +164,7 @@ def measure_together(cases: list[dict[str, Any]], device: str) -> list[dict[str,
         try:
             pipe.send(None)
             results.append(pipe.recv())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             results.append({"error": "Its process died."})
         print(f"{case['name']}: {results[-1].get('error', 'measured')}", file=sys.stderr)
     for process in processes:

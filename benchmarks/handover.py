@@ -6,8 +6,6 @@ Two workers share one simulated card, which holds one of their two models. The t
 task's first line, less the loader's own time. A real driver adds the time that it takes to free the memory.
 """
 
-from __future__ import annotations
-
 import argparse
 import random
 import statistics

@@ -1,7 +1,5 @@
 """What a race runs on: simulated cards, or real ones with the race scaled to suit them."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import time
@@ -9,15 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from celery_gpu.devices import Device, discover, nvidia
 from celery_gpu.units import MIB
 
 from .simulated_card import CONTEXT_MIB
 from .workloads import GIB, LOAD_MIB_PER_S, Workload
-
-T = TypeVar("T")
 
 LARGEST_CARD_MIB = 48 * GIB
 
@@ -44,7 +40,7 @@ class Hardware:
         return workload.scaled(self.size, stretch, _spare_mib(self.size, self.context_mib))
 
 
-def in_fresh_process(function: Callable[..., T], *args: object) -> T:
+def in_fresh_process[T](function: Callable[..., T], *args: object) -> T:
     """So that no import, environment variable or CUDA context carries over."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()

@@ -4,8 +4,6 @@ Each model is warm, and each worker is paused while its tasks are queued, so tha
 no part of the figure. The clock runs from the worker's release to the last result.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import random
@@ -31,7 +29,7 @@ PHRASES = (
     ("today", "last week", "and nobody knew why", "although the manual said that it never would", "again"),
 )
 
-Run = Callable[[Sequence[str]], tuple[float, Any]]  # gives the seconds taken and the vectors
+type Run = Callable[[Sequence[str]], tuple[float, Any]]  # gives the seconds taken and the vectors
 
 
 def run(

@@ -1,7 +1,5 @@
 """One contestant's run through one workload."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import statistics

@@ -1,7 +1,5 @@
 """A race's figures, the leads that follow from them, and their form on disk."""
 
-from __future__ import annotations
-
 import json
 import statistics
 from collections.abc import Iterable
@@ -13,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Figures = dict[str, float]
+type Figures = dict[str, float]
 
 LABELS = {
     "wait_mean_s": "mean wait",
@@ -94,7 +92,7 @@ def save(results: Iterable[Result], path: Path) -> None:
 def read(path: Path) -> list[Result]:
     try:
         return [Result(**fields) for fields in json.loads(path.read_text())]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"{path} holds no results. Give a file that --json wrote.") from None
 
 

@@ -4,8 +4,6 @@ Simultaneous kernels slow each other down, as do simultaneous uploads, and a pro
 context. A load slowing compute, fragmentation and a library's warm-up are left out.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import time

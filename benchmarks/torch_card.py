@@ -1,7 +1,5 @@
 """Real PyTorch models of any size: stacks of linear layers, with random weights read from a file."""
 
-from __future__ import annotations
-
 import time
 import zlib
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The eight races. Times are 20 to 50 times shorter than life, loads and tasks alike."""
 
-from __future__ import annotations
-
 import csv
 import math
 import random

@@ -1,7 +1,5 @@
 """A Celery plugin for running more models than your GPUs hold."""
 
-from typing import TYPE_CHECKING
-
 from .declare import gpu_task
 from .errors import (
     BatchError,
@@ -28,18 +26,7 @@ from .model import GpuModel, gpu_model
 from .plugin import install, status, why
 from .streaming import stream
 from .task import GpuTask
-
-if TYPE_CHECKING:
-    from .ledger.block import reserve
-else:
-
-    def __getattr__(name):
-        if name != "reserve":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .ledger.block import reserve  # on use, since most apps never need the ledger
-
-        return reserve
-
+lazy from .ledger.block import reserve
 
 __all__ = [
     "BatchError",

@@ -1,8 +1,8 @@
 """What a worker has done lately and since its start, as plain data. Times are seconds on the wall clock."""
 
-from __future__ import annotations
-
 from typing import Literal, TypedDict
+
+from .units import format_duration
 
 WINDOW = 300.0  # how far back `timeline` and `recent` look
 
@@ -61,6 +61,16 @@ class ModelActivity(TypedDict):
     load_seconds: float  # of those that succeeded
     evictions: int
     out_of_memory: int
+    crashes: int  # of its runner
+
+
+class Crashes(TypedDict):
+    """Of one model's runners on one device."""
+
+    model: str
+    count: int  # since the worker's start
+    last_at: float
+    cause: str  # of the last
 
 
 class Activity(TypedDict):
@@ -69,3 +79,12 @@ class Activity(TypedDict):
     series: list[Series]
     recent: list[Recent]
     models: list[ModelActivity]
+
+
+def describe_crashes(crashes: Crashes, now: float) -> str:
+    times = "once," if crashes["count"] == 1 else f"{crashes['count']:,} times, most recently"
+    age = format_duration(max(0.0, now - crashes["last_at"]))
+    return (
+        f"The runner of {crashes['model']} has crashed {times} {age} ago: {crashes['cause']}. "
+        "See the worker's log."
+    )

@@ -1,7 +1,5 @@
 """Refusing new work at the sender when a lane is over its `max_depth` or `max_wait`."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading

@@ -1,7 +1,5 @@
 """A circuit breaker."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Finding and retrying dead letters, for the command line and Flower alike."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

@@ -1,42 +1,37 @@
 """`@gpu_task`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
-import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import (
-    TYPE_CHECKING,
     Any,
     Concatenate,
     Literal,
     Protocol,
-    TypeVar,
     get_args,
-    get_type_hints,
     overload,
 )
 
 import celery
 from celery import _state
+from celery.app.task import Context
 from celery.local import Proxy
-from celery.utils import functional
+lazy from celery.app import trace
 
+from . import headers
+from .batched_task import BatchedTask
 from .errors import ConfigurationError, suggest
 from .model import GpuModel, gpu_model, no_model
+from .plain import private_copy
 from .plugin import current_app
-from .task import EACH, GpuTask, P, R, TaskOptions, hosted, with_limits_in_seconds
+from .signatures import hints_of, signature_of
+from .task import EACH, GpuTask, TaskOptions, calls, with_limits_in_seconds
 from .units import Duration, parse_count, parse_duration
-
-if TYPE_CHECKING:
-    pass
-
-Item = TypeVar("Item")
+lazy from . import inprocess
 
 LARGEST_BATCH = 2048
 _NEEDS = ("vram", "gpus", "max_copies", "where", "files", "cpu_fallback")
@@ -48,30 +43,30 @@ _CELERY_OPTIONS = (
 
 
 class _Plain(Protocol):
-    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> GpuTask[P, R]: ...
+    def __call__[**P, R](self, function: Callable[Concatenate[Any, P], R], /) -> GpuTask[P, R]: ...
 
 
 class _Bound(Protocol):
-    def __call__(self, function: Callable[Concatenate[Any, Any, P], R], /) -> GpuTask[P, R]: ...
+    def __call__[**P, R](self, function: Callable[Concatenate[Any, Any, P], R], /) -> GpuTask[P, R]: ...
 
 
 class _Bare(Protocol):
-    def __call__(self, function: Callable[P, R], /) -> GpuTask[P, R]: ...
+    def __call__[**P, R](self, function: Callable[P, R], /) -> GpuTask[P, R]: ...
 
 
 class _Batched(Protocol):
-    def __call__(
+    def __call__[Item, **P, R](
         self, function: Callable[Concatenate[Any, list[Item], P], Iterable[R | Exception]], /
     ) -> GpuTask[Concatenate[Item, P], R]: ...
 
 
 class _BoundBatched(Protocol):
-    def __call__(
+    def __call__[Item, **P, R](
         self, function: Callable[Concatenate[Any, Any, list[Item], P], Iterable[R | Exception]], /
     ) -> GpuTask[Concatenate[Item, P], R]: ...
 
 
-Model = GpuModel[Any] | str
+type Model = GpuModel[Any] | str
 
 
 @overload
@@ -121,6 +116,7 @@ def gpu_task(
         batch_wait=parse_duration(batch_wait, "batch_wait"),
         preemptible=preemptible,
         expected_time=None if expected_time is None else parse_duration(expected_time, "expected_time"),
+        bound=bind,
         bare=model is None,
     )
     if gpu.batch_wait and not gpu.batch_size:
@@ -136,8 +132,8 @@ def gpu_task(
 
     def declare(function: Callable[..., Any]) -> Any:
         if not gpu.bare:
-            return _declare(function, gpu, bind, options)
-        return _declare(function, replace(gpu, model=_bare_model(function, options, needs)), bind, options)
+            return _declare(function, gpu, options)
+        return _declare(function, replace(gpu, model=_bare_model(function, options, needs)), options)
 
     return declare
 
@@ -165,33 +161,32 @@ def _check_options(options: dict[str, Any]) -> None:
             )
 
 
-def _declare(function: Callable[..., Any], gpu: TaskOptions, bind: bool, options: dict[str, Any]) -> Any:
-    signature = _signature_for_callers(function, gpu, bind)
+def _declare(function: Callable[..., Any], gpu: TaskOptions, options: dict[str, Any]) -> Any:
+    signature = _signature_for_callers(function, gpu)
 
     @functools.wraps(function)
     def run(task: GpuTask[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if hosted.host:
-            return hosted.host.invoke(task, args, kwargs)
-        from .inprocess import invoke
-
-        return invoke(task, args, kwargs)
+        return (calls.invoke or inprocess.invoke)(task, args, kwargs)
 
     run.__signature__ = signature  # type: ignore[attr-defined]
-    if gpu.batch_size and options.get("pydantic"):  # Celery validates one call, and so one item
-        hints = run.__annotations__ = get_type_hints(function)
-        for name in hints.keys() & {list(signature.parameters)[1], "return"}:
-            hints[name] = _element_of(hints[name])
-    attributes = {
-        **options,
-        "gpu": gpu,
-        "body": function if bind else staticmethod(function),
-        "item_name": list(signature.parameters)[1] if gpu.batch_size else "",
-    }
+    names = list(signature.parameters)[1:]
+    attributes = {**options, "gpu": gpu, "body": function if gpu.bound else staticmethod(function)}
+    if gpu.batch_size:
+        attributes["item_name"] = names[0]
 
     def register(app: Any) -> None:
+        # Celery evaluates whatever annotations it finds, and only pydantic has a use for them.
+        hints = run.__annotations__ = (
+            hints_of(function, [*names, "return"]) if options.get("pydantic") else {}
+        )
+        if gpu.batch_size:  # it validates one call, and so one item
+            hints |= {name: _element_of(hints[name]) for name in hints.keys() & {names[0], "return"}}
         theirs = options.get("base") or app.Task
-        base = type("GpuTask", (GpuTask, theirs), {"acks_late": _acks_late(theirs)})
-        app._task_from_fun(run, **{**attributes, "base": base, "bind": True})
+        ours = BatchedTask if gpu.batch_size else GpuTask
+        base = type("GpuTask", (ours, theirs), {"acks_late": _acks_late(theirs)})
+        task = app._task_from_fun(run, **{**attributes, "base": base, "bind": True})
+        if base in type(task).__bases__ and gpu.batch_size and trace.task_has_custom(task, "__call__"):
+            task.wrap_batches()
 
     def registered() -> Any:
         app = current_app()
@@ -224,32 +219,31 @@ def _acks_late(base: type) -> bool:
     return next((value for value in said if value is not None), True)
 
 
-def _each(self: GpuTask[..., Any], model: Any, name: str, calls: list[list[Any]]) -> list[Any]:
-    """What `map`, `starmap` and `chunks` send. A batched task gets its items together where it can."""
+def _each(self: GpuTask[..., Any], model: Any, name: str, arguments: list[list[Any]]) -> list[Any]:
+    """What `map`, `starmap` and `chunks` send. As in Celery, each is a direct call."""
     task: Any = self.app.tasks[name]
-    if not task.gpu.batch_size:
-        return [task.function(model, *args) for args in calls]
-    results = []
-    for shared, run in itertools.groupby(calls, key=lambda args: args[1:]):
-        for items in functional.chunks((args[0] for args in run), task.gpu.batch_size):
-            results += task.call_batch(model, items, shared, {})
-    for error in (result for result in results if isinstance(result, Exception)):
-        raise error
-    return results
+    chosen = {key: value for key in headers.PLACEMENT if (value := self.request.get(key)) is not None}
+    task.request_stack.push(Context(chosen, headers={**(self.request.headers or {}), **chosen}))
+    try:
+        return [
+            private_copy(task.portable(result, self.request)) for result in task.call_each(model, arguments)
+        ]
+    finally:
+        task.request_stack.pop()
 
 
-def _signature_for_callers(function: Callable[..., Any], gpu: TaskOptions, bind: bool) -> inspect.Signature:
+def _signature_for_callers(function: Callable[..., Any], gpu: TaskOptions) -> inspect.Signature:
     """The function's signature as Celery checks calls against it: bound, and without the model."""
     name = getattr(function, "__name__", repr(function))
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise ConfigurationError(f"The GPU task {name} is async, and Celery runs only a plain `def`.")
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     parameters = list(signature.parameters.values())
-    wanted = ["self"] * bind + ["model"] * (not gpu.bare) + ["items"] * bool(gpu.batch_size)
+    wanted = ["self"] * gpu.bound + ["model"] * (not gpu.bare) + ["items"] * bool(gpu.batch_size)
     leading = [p for p in parameters[: len(wanted)] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if len(leading) < len(wanted):
         raise ConfigurationError(f"The GPU task {name} must start with the parameters ({', '.join(wanted)}).")
-    rest = parameters[bind + (not gpu.bare) :]
+    rest = parameters[gpu.bound + (not gpu.bare) :]
     task = inspect.Parameter(
         "_task_", min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(p.kind for p in rest)])
     )

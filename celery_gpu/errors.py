@@ -1,8 +1,7 @@
 """Every error the plugin raises. Each message names the cause and the fix."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
+lazy import difflib
 
 from celery.exceptions import ImproperlyConfigured
 from kombu.exceptions import EncodeError
@@ -113,8 +112,6 @@ class LaneFull(GpuError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about `word`: the nearest choice, or else the choices."""
-    import difflib
-
     names = sorted(choices)
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean {close[0]!r}?"

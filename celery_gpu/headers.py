@@ -7,9 +7,13 @@ LANE = "gpu_lane"
 MODEL = "gpu_model"
 PROJECT = "gpu_project"
 SENT_AT = "gpu_sent_at"
+ERRBACK = "gpu_errback"  # its first two arguments stand for a request and an exception
+INHERITED = "gpu_inherited"  # from its chain, where the sender lacks the task's code; also a step's option
 
 # Set by the worker that runs it.
 DEVICE = "gpu_device"
+
+PLACEMENT = (LANE, MODEL, PROJECT, DEVICE)
 
 # Set by a worker that puts a message back. A `retry()` starts without them.
 CRASHES = "gpu_crashes"

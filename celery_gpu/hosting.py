@@ -1,7 +1,5 @@
 """What a model can ask of its worker and runner beyond being loaded. Model servers are built on this."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Hugging Face models in one line. Their libraries are imported only on workers."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import os
@@ -13,6 +11,9 @@ from typing import Any
 from .errors import ConfigurationError
 from .hosting import Traits, placement
 from .model import GpuModel, gpu_model
+lazy from .sizing import estimate
+lazy from .sizing.dtypes import parse_dtype
+lazy from .sizing.sources import Repository, parse_source
 
 __all__ = ["pipeline", "sentence_transformer"]
 
@@ -85,8 +86,6 @@ class _Source:
     def of(
         cls, model: object, dtype: str | None, context: int | None, arguments: Mapping[str, Any] | None
     ) -> _Source:
-        from .sizing.dtypes import parse_dtype
-
         if not isinstance(model, str | os.PathLike) or not str(model).strip():
             raise ConfigurationError(
                 f"model is {model!r}. Give a repository, such as 'owner/name', or a folder."
@@ -102,14 +101,10 @@ class _Source:
         return cls(text, kind, context, dict(arguments or {}))
 
     def estimate(self) -> int:
-        from .sizing import estimate
-
         return estimate(self.model, dtype=self.dtype, context=self.context).total
 
     def resolve(self) -> tuple[str, dict[str, Any]]:
         """What the library calls the model, and its other arguments."""
-        from .sizing.sources import Repository, parse_source
-
         if not isinstance(place := parse_source(self.model), Repository):
             return str(place), dict(self.arguments)
         return place.id, {"revision": place.revision, **self.arguments}

@@ -1,7 +1,5 @@
 """Models for direct and eager calls, which run in the caller's own process."""
 
-from __future__ import annotations
-
 import atexit
 import logging
 import os
@@ -82,9 +80,7 @@ def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     with ExitStack() as using:
         loaded = using.enter_context(_using(resolve_model(name), task))
         with holding(loaded.reservations):
-            result = _call(
-                task, loaded.value, args, kwargs
-            )  # no name here may keep the model past its unload
+            result = task.call(loaded.value, args, kwargs)  # no name may keep the model past its unload
         if isinstance(result, Generator):
             using.enter_context(on_this_thread(loaded.reservations))
             result = _keeping(result, using.pop_all())
@@ -96,16 +92,6 @@ def _keeping(chunks: Generator[Any, Any, Any], using: ExitStack) -> Generator[An
     with using:
         yield  # once started, it cleans up even if nobody reads it
         return (yield from chunks)
-
-
-def _call(task: GpuTask[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not task.gpu.batch_size:
-        return task.function(model, *args, **kwargs)
-    item, rest, shared = task.split_item(args, kwargs)
-    [result] = task.call_batch(model, [item], rest, shared)
-    if isinstance(result, Exception):
-        raise result
-    return result
 
 
 @contextmanager

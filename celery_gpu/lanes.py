@@ -1,7 +1,5 @@
 """Lanes, and the names of their queues."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Mapping

@@ -4,8 +4,6 @@ Not asyncio, because users' signal handlers run here and Django refuses queries 
 asyncio loop. Not Celery's hub, which stops for every reconnect, every solo task and a warm shutdown.
 """
 
-from __future__ import annotations
-
 import contextlib
 import heapq
 import itertools

@@ -1,7 +1,5 @@
 """A snapshot as Prometheus metrics. No label ever holds a task's id, its arguments or an error's text."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections import Counter
@@ -45,10 +43,11 @@ METRICS = {
     "failed_loads": ("counter", "Loads that failed."),
     "load_seconds": ("counter", "Time taken by the loads that succeeded."),
     "evictions": ("counter", "Resident models that were evicted, or whose runner ended."),
+    "crashes": ("counter", "Runners that ended without being asked to."),
     "out_of_memory": ("counter", "Out-of-memory errors in loads and tasks."),
 }
 _BREAKER_STATES = ("closed", "open", "half-open")
-_Sample = tuple[str, str, Mapping[str, str], float]  # metric, suffix, labels, value
+type _Sample = tuple[str, str, Mapping[str, str], float]  # metric, suffix, labels, value
 
 
 def collector(get_snapshot: Callable[[], Snapshot | None]) -> Collector:
@@ -148,6 +147,7 @@ def _activity(activity: Activity, worker: dict[str, str]) -> Iterator[_Sample]:
         yield "load_seconds", "_total", labels, model["load_seconds"]
         yield "evictions", "_total", labels, model["evictions"]
         yield "out_of_memory", "_total", labels, model["out_of_memory"]
+        yield "crashes", "_total", labels, model.get("crashes", 0)
 
 
 def _histogram(

@@ -1,7 +1,5 @@
 """`@gpu_model`, and the models declared in this process."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re
@@ -9,15 +7,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeVar, cast, overload
+from typing import Any, Literal, Protocol, cast, overload
 
 from .errors import ConfigurationError, UnknownModel, suggest
 from .hosting import Traits
+from .signatures import signature_of
 from .units import Duration, parse_count, parse_duration, parse_size
 from .where import Condition, Where, parse_where
+lazy from .sizing import estimate
 
-M = TypeVar("M")
-Variants = Iterable[str] | Callable[[], Iterable[str]]
+type Variants = Iterable[str] | Callable[[], Iterable[str]]
 
 _NAME = re.compile(r"\w[\w./-]*")
 _VARIANT = re.compile(r"[^\s,\x00-\x1f](?:[^,\x00-\x1f]*[^\s,\x00-\x1f])?")
@@ -29,7 +28,7 @@ models: dict[str, GpuModel[Any]] = {}  # by lower-case name
 
 
 @dataclass(eq=False)
-class GpuModel(Generic[M]):
+class GpuModel[M]:
     """A declared model. Calling it calls its loader."""
 
     name: str
@@ -70,8 +69,6 @@ class GpuModel(Generic[M]):
             return self.traits.estimate()
         if not self.files:
             return None
-        from .sizing import estimate
-
         return estimate(self.files_of(variant)).total
 
     # In a signature's options, a model travels as its name.
@@ -110,9 +107,9 @@ class GpuModel(Generic[M]):
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, loader: Callable[..., Iterator[M]], /) -> GpuModel[M]: ...
+    def __call__[M](self, loader: Callable[..., Iterator[M]], /) -> GpuModel[M]: ...
     @overload
-    def __call__(self, loader: Callable[..., M], /) -> GpuModel[M]: ...
+    def __call__[M](self, loader: Callable[..., M], /) -> GpuModel[M]: ...
 
 
 def gpu_model(
@@ -273,7 +270,7 @@ def _check_name(
 def _check_loader(model: GpuModel[Any]) -> None:
     wanted = ("device", "variant") if model.variants is not None else ("device",)
     try:
-        inspect.signature(model.loader).bind(*wanted)
+        signature_of(model.loader).bind(*wanted)
     except TypeError:
         raise ConfigurationError(
             f"The loader of the model {model.name!r} must take ({', '.join(wanted)})."

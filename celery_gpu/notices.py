@@ -1,7 +1,5 @@
 """What a worker tells everyone about itself, through the broker."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

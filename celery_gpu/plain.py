@@ -1,7 +1,7 @@
-"""NumPy and PyTorch values as plain lists and numbers, without importing either."""
+"""Copies of values that may hold NumPy arrays and PyTorch tensors, without importing either."""
 
-from __future__ import annotations
-
+import io
+import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -30,3 +30,24 @@ def _convert(value: Any, arrays: tuple[Any, ...]) -> Any:
         items = [_convert(item, arrays) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
+
+
+def private_copy[T](value: T) -> T:
+    """A copy that shares no memory with `value`. What can't be pickled can't travel either, and is kept."""
+    if type(value) in _SCALARS:
+        return value
+    try:
+        _Copier(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        copy: T = pickle.loads(file.getbuffer())
+    except pickle.PickleError, TypeError, AttributeError:
+        return value
+    return copy
+
+
+class _Copier(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row of a tensor would be pickled with all the other rows, which are other tasks' results."""
+        tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+        if isinstance(value, tensor):
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented

@@ -1,7 +1,5 @@
 """`install(app)`, and what the plugin keeps for each app."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 from celery._state import get_current_app
+lazy import click
 
 from .errors import ConfigurationError, GpuError, NotInstalled
 from .settings import Settings, parse_setting, read_settings
+lazy from .backpressure import Backpressure
 
 if TYPE_CHECKING:
-    from .backpressure import Backpressure
     from .snapshot import Snapshot
     from .whereabouts import Why
 
@@ -38,8 +37,6 @@ class Plugin:
 
     @cached_property
     def backpressure(self) -> Backpressure:
-        from .backpressure import Backpressure
-
         return Backpressure(self.app, self.settings)
 
     def apply_flags(self, options: dict[str, Any]) -> None:
@@ -56,8 +53,6 @@ installed: dict[Celery, Plugin] = {}
 
 def install(app: Celery) -> Celery:
     """Let `app` send and run GPU tasks. Call it next to `Celery(...)`; calling it again is harmless."""
-    import click
-
     from .declare import declare_own_tasks
     from .routing import install_routing
 
@@ -92,8 +87,6 @@ def plugin_for(app: Celery) -> Plugin:
 @contextmanager
 def plainly() -> Iterator[None]:
     """Under the `celery` command, report the plugin's errors without a traceback."""
-    import click
-
     try:
         yield
     except GpuError as error:

@@ -1,11 +1,9 @@
 """`celery purge` and `app.control.purge()`, which would otherwise know nothing of the lanes' queues."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from celery.app import control
@@ -14,9 +12,8 @@ from .lanes import queue_name
 from .plugin import installed, plainly, plugin_for
 from .routing import own_queue
 from .selection import Selection
-
-if TYPE_CHECKING:
-    from .intake import Store
+lazy from .intake import Store, open_store
+lazy from .snapshot import read_queues
 
 
 @contextlib.contextmanager
@@ -24,9 +21,6 @@ def _waiting(
     app: Any, include: Iterable[str], exclude: Iterable[str]
 ) -> Iterator[tuple[Store, dict[str, int]]]:
     """The depths of the queues that -Q and -X select."""
-    from .intake import open_store
-    from .snapshot import read_queues
-
     settings = plugin_for(app).settings
     selection = Selection(
         *(

@@ -1,7 +1,5 @@
 """Sending a GPU task: its queue, its headers, and the limits at the sender."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import functools
@@ -16,12 +14,14 @@ from kombu import Exchange, Queue
 from kombu.serialization import dumps
 
 from . import headers
+from .compat import canvas, errbacks
 from .errors import ConfigurationError, GpuError, MessageTooLarge
 from .lanes import Lanes, queue_name
 from .model import find_model, get_model, models, resolve_model
-from .plugin import plainly, plugin_for
-from .task import GpuTask, TaskOptions
+from .plugin import installed, plainly, plugin_for
+from .task import EACH, GpuTask, TaskOptions
 from .units import format_size
+lazy from .intake import for_sending
 
 _CHOICES = {"lane": headers.LANE, "model": headers.MODEL, "project": headers.PROJECT}
 
@@ -51,6 +51,40 @@ def choose(
     if project is not None:
         chosen[headers.PROJECT] = str(project).strip()
     return chosen
+
+
+def declared_for(task: Any, args: Any) -> TaskOptions:
+    """A `map` takes its defaults from the task that it maps."""
+    if task.name == EACH and args and isinstance(mapped := task.app.tasks.get(args[0]), GpuTask):
+        task = mapped
+    declared: TaskOptions = task.gpu
+    return declared
+
+
+def with_inherited(app: Any, task: TaskOptions | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A step's options, with what its chain, chord or group chose wherever it has no choice of its own."""
+    options = dict(options)
+    inherited = options.pop(headers.INHERITED, None) or {}
+    in_queue = own_queue(installed[app].settings.lanes, options.get("queue")) if app in installed else None
+    own = {name for name, value in zip(_CHOICES, in_queue or (), strict=False) if value}
+    for name, choice in inherited.items():
+        if name in own or options.get(name) is not None:
+            continue
+        if name != "model" or _shares_first_model(app, task, choice["tasks"]):
+            options[name] = choice["value"]
+    return options
+
+
+def _shares_first_model(app: Any, task: TaskOptions | None, names: list[str]) -> bool:
+    """Whether `task` is declared on the same model as the first GPU task in `names`."""
+    if task is None:
+        return len(names) == 1
+    known = (app.tasks.get(name) for name in names)
+    first = next((each.gpu for each in known if isinstance(each, GpuTask) and not each.gpu.bare), None)
+    if first is None or task.bare:
+        return False
+    variants = {each.model.partition(":")[2].strip().lower() for each in (first, task)} - {""}
+    return find_model(first.model) is find_model(task.model) and len(variants) < 2
 
 
 def own_queue(lanes: Lanes, queue: Any) -> tuple[str, str] | None:
@@ -107,9 +141,17 @@ class Router(routes.Router):
     ) -> Any:
         if task_type is None and models and self.app.autofinalize:
             task_type = self.app.tasks.get(name)
-        task = task_type.gpu if isinstance(task_type, GpuTask) else None
+        task = declared_for(task_type, args) if isinstance(task_type, GpuTask) else None
+        if task and name == EACH:
+            name = args[0]  # for task_routes
         if not task and task_type is not None:
             self._refuse_stock_map(name, task_type)
+        if inherited := options.get(headers.INHERITED):
+            own, options = options, with_inherited(self.app, task, options)
+            if task_type is None:  # if it is a GPU task, the worker that gets it forwards it by this header
+                options["headers"] = {**(options.get("headers") or {}), headers.INHERITED: inherited}
+                if not ("lane" in own or "model" in own or self._seems_gpu_task(name, args, kwargs, own)):
+                    return super().route(options, name, args, kwargs, task_type)
         if not task and (task_type is not None or not ("lane" in options or "model" in options)):
             return super().route(options, name, args, kwargs, task_type)
 
@@ -130,6 +172,14 @@ class Router(routes.Router):
         model = chosen.get(headers.MODEL, "")
         target = queue_name(chosen[headers.LANE], model if find_model(model) else "")
         return {**options, "queue": self.queues.for_gpu(target), "exchange": None, "routing_key": None}
+
+    def _seems_gpu_task(self, name: str, args: Any, kwargs: Any, options: Any) -> bool:
+        """For a step whose code is not here. A worker that has models would have its GPU tasks too."""
+        if options.get("queue") or (
+            self.routes and self.lookup_route(name, args, kwargs or {}, options, None)
+        ):
+            return False
+        return not (models and self.app.current_worker_task)
 
     def _refuse_stock_map(self, name: str, task_type: Any) -> None:
         if getattr(task_type, "name", "") in ("celery.map", "celery.starmap") and isinstance(
@@ -184,42 +234,27 @@ class AMQP(amqp.AMQP):
         return router
 
     def _create_task_sender(self) -> Callable[..., Any]:
-        from .intake import for_sending
-
         send = super()._create_task_sender()  # type: ignore[misc]
 
         def send_within_limits(producer: Any, name: str, message: Any, **options: Any) -> Any:
             given = options.get("headers")
             if not given or headers.SENT_AT not in given:
-                if chosen := {key: options[key] for key in _CHOICES if key in options}:
-                    _pass_down_chain(message, chosen)
                 return send(producer, name, message, **options)
             plugin = plugin_for(self.app)
             try:
                 lane = plugin.settings.lanes.get(given.get(headers.LANE))
                 if lane and (lane.max_depth or lane.max_wait) and _is_new_work(message):
                     plugin.backpressure.admit(lane, given.get(headers.MODEL, ""))
-                return send(
-                    _SizeCheck(
-                        for_sending(producer, plugin.settings), name, plugin.settings.max_message_size
-                    ),
-                    name,
-                    message,
-                    **options,
-                )
+                producer = for_sending(producer, plugin.settings)
+                if headers.ERRBACK not in given:  # which holds all of a message that was accepted
+                    producer = _SizeCheck(producer, name, plugin.settings.max_message_size)
+                return send(producer, name, message, **options)
             except GpuError:
                 with contextlib.suppress(AttributeError):  # Celery has subscribed to its result already
                     self.app.backend.result_consumer.cancel_for(message.properties["correlation_id"])
                 raise
 
         return send_within_limits
-
-
-def _pass_down_chain(message: Any, chosen: dict[str, Any]) -> None:
-    """An ordinary first step has no use for a lane or a model, so they were meant for the rest."""
-    embed = message.body[2] if isinstance(message.body, tuple) else {}
-    if steps := embed.get("chain"):
-        embed["chain"] = [{**step, "options": chosen | step["options"]} for step in steps]
 
 
 def _is_new_work(message: Any) -> bool:
@@ -243,6 +278,8 @@ def install_routing(app: Any) -> None:
     """Setting `task_routes` would shadow the user's own, so the router itself is extended."""
     from .purging import Control
 
+    canvas.patch()
+    errbacks.patch()
     app.control_cls = _extend(symbol_by_name(app.control_cls), Control)
     if control := vars(app).get("control"):
         control.__class__ = app.control_cls

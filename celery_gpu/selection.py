@@ -1,7 +1,5 @@
 """Which of the lanes' queues a worker takes from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from .lanes import queue_name

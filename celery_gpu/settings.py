@@ -1,7 +1,6 @@
 """The `gpu_*` settings, read and checked in one place."""
 
 # ruff: noqa: RUF009
-from __future__ import annotations
 
 import os
 import re

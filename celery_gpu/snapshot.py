@@ -3,8 +3,6 @@
 Sizes are bytes, and times are seconds, on the wall clock where they name a moment.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
@@ -13,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from kombu.exceptions import OperationalError
 
 from . import notices
-from .activity import Activity
+from .activity import Activity, Crashes
 from .errors import BrokerUnavailable
 from .intake import DeadLetter, Store, open_store
 from .lanes import Lanes, queue_name
@@ -87,6 +85,7 @@ class DeviceStatus(TypedDict):
     problem: str | None  # why it admits nothing
     models: list[ModelStatus]
     failing: list[FailingModel]
+    crashes: list[Crashes]  # of the models that have crashed in the last hour
     reservations: list[ReservationStatus]  # those of `reserved_by_others`
     waiters: list[WaiterStatus]  # in the ledger's line, first first
 

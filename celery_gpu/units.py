@@ -1,7 +1,5 @@
 """Sizes, durations and counts, as people write them."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from .errors import ConfigurationError
 MIB = 2**20
 GIB = 2**30
 
-Duration = float | str | timedelta
+type Duration = float | str | timedelta
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(_NUMBER + r"\s*([a-z]*)")

@@ -1,7 +1,5 @@
 """`where=`: which workers and devices may hold a model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from .errors import ConfigurationError
 if TYPE_CHECKING:
     from .devices.base import Device
 
-Where = str | Mapping[str, Any] | Iterable[str]
+type Where = str | Mapping[str, Any] | Iterable[str]
 
 _ALIASES = {
     alias: key

@@ -1,7 +1,5 @@
 """Where one task is, and what it waits for."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading
@@ -24,7 +22,7 @@ from .units import format_duration
 if TYPE_CHECKING:
     from .plugin import Plugin
 
-State = Literal["running", "loading", "claimed", "queued", "scheduled", "dead", "finished", "unknown"]
+type State = Literal["running", "loading", "claimed", "queued", "scheduled", "dead", "finished", "unknown"]
 
 _ALWAYS_SEARCHED = 100_000  # queued tasks
 _SEARCH_FOR = 0.6  # where there are more

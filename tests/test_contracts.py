@@ -6,6 +6,7 @@ When an upgrade fails one of these, its docstring names the code to revisit.
 import base64
 import inspect
 import json
+import time
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ import amqp
 import pytest
 from amqp import spec
 from billiard.einfo import ExceptionWithTraceback
-from celery import Celery, _state, signals, states
+from celery import Celery, _state, chord, group, signals, states
 from celery.app import trace
 from celery.app.defaults import DEFAULTS
 from celery.concurrency import prefork
@@ -26,6 +27,7 @@ from celery.worker import control, state, strategy
 from celery.worker.request import Request
 from kombu import Connection, Message
 
+from celery_gpu.compat.tracer import SplitTracer
 from celery_gpu.local import LocalRedis
 
 
@@ -185,7 +187,7 @@ def test_a_body_that_cannot_be_decompressed_is_reported_in_errors():
 
 
 def test_the_tracer_returns_the_outcome_in_four_parts(app, divide):
-    """runner/calls.py."""
+    """runner/outcomes.py."""
     tracer = trace.build_tracer(divide.name, divide, app=app)
     value, info, runtime, text = tracer("id1", [1, 2], {}, {"id": "id1"})
     assert (value, info, text) == (0.5, None, "0.5")
@@ -195,6 +197,46 @@ def test_the_tracer_returns_the_outcome_in_four_parts(app, divide):
     wrapped = isinstance(value.exception, ExceptionWithTraceback)
     assert isinstance(value.exception.exc if wrapped else value.exception, ZeroDivisionError)
     assert "return a / b" in value.traceback
+
+
+def test_the_tracer_in_two_halves_does_what_it_does_whole(app, monkeypatch):
+    """compat/tracer.py."""
+    steps = []
+
+    def step(name):
+        return lambda *_, **fields: steps.append((name, task.AsyncResult(task.request.id).state))
+
+    hooks = {name: step(name) for name in ("before_start", "on_success", "after_return")}
+    task = app.task(name="own", shared=False, lazy=False, track_started=True, **hooks)(own_name)
+    task.run = step("run")
+    monkeypatch.setattr(app.loader, "on_task_init", step("init"))
+    for signal in (signals.task_prerun, signals.task_success, signals.task_postrun):
+        signal.connect(step(signal.name), sender=task, weak=False)
+    trace.build_tracer("own", task, app=app)("whole", [], {}, {"id": "whole"})
+    whole, steps[:] = list(steps), []
+
+    halves = SplitTracer(task, "host")
+    request = halves.request({"id": "halves", "args": [], "kwargs": {}})
+    task.request_stack.push(request)
+    halves.start(request)
+    task.request_stack.pop()
+    assert steps == whole[:3]
+    assert halves.finish(request, time.monotonic() - 5, None).runtime >= 5
+    assert steps == whole
+    assert len(whole) == 8
+
+
+def test_errbacks_and_canvases_go_through_the_methods_that_are_patched(app, divide):
+    """compat/errbacks.py, compat/canvas.py, batch_request.py."""
+    assert parameters(app.backend._call_task_errbacks) == ["request", "exc", "traceback"]
+    assert "_call_task_errbacks" in app.backend.mark_as_failure.__code__.co_names
+    step = divide.s()
+    assert list((step | step).kwargs) == list(group(step).kwargs) == ["tasks"]
+    assert {"header", "body"} <= chord([step], step).kwargs.keys()
+    assert type(group(each for each in [step]).tasks).__name__ == "_regen"
+    assert "_protected" in inspect.getsource(trace._install_stack_protection)
+    for sender in (Celery.send_task, app.Task.apply, app.Task.add_trail):
+        assert "request" in sender.__code__.co_names
 
 
 def test_a_process_is_set_up_as_a_pool_child_is(app, divide):
@@ -211,7 +253,7 @@ def test_a_process_is_set_up_as_a_pool_child_is(app, divide):
 
 
 def test_a_signal_lists_the_receivers_of_one_sender(divide):
-    """runner/outbox.py."""
+    """compat/tracer.py."""
 
     def receiver(**_):
         pass

@@ -1,7 +1,5 @@
 """The sentence model, as every contestant loads and calls it."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

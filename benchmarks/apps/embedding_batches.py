@@ -1,7 +1,5 @@
 """Sentence embeddings, batched by celery-batches."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from celery import Celery

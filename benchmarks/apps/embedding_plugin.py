@@ -1,7 +1,5 @@
 """Sentence embeddings, batched by celery_gpu."""
 
-from __future__ import annotations
-
 from celery import Celery
 
 import celery_gpu

@@ -1,7 +1,5 @@
 """The races on celery_gpu, through its public names and with its default settings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from celery import Celery

@@ -1,7 +1,5 @@
 """Celery without the plugin, as an expert sets it up: late acks, ordered queues, an LRU cache by size."""
 
-from __future__ import annotations
-
 import os
 from collections import OrderedDict
 from typing import Any

@@ -1,7 +1,5 @@
 """The work itself, which is the same for every contestant."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from typing import Any
 
 from .spec import FOLDER, SPEC
 
-Call = tuple[int, float]  # the request's index, and the seconds of compute it takes
+type Call = tuple[int, float]  # the request's index, and the seconds of compute it takes
 
 if SPEC["real"]:
     from ..torch_card import TorchCard

@@ -1,7 +1,5 @@
 """`celery gpu ...`. Celery imports this before every command, so each subcommand loads on use."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 

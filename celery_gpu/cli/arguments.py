@@ -1,10 +1,7 @@
 """A task's arguments, from the words of a command line."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
-import inspect
 import json
 import re
 from collections.abc import Sequence
@@ -12,15 +9,16 @@ from inspect import Parameter
 from typing import Any
 
 from ..errors import ConfigurationError, suggest
+from ..signatures import annotation_texts, signature_of
 
 _KEYWORD = re.compile(r"([^\W\d][\w-]*)=(.*)", re.S)
 _PYTHONS = {"True": True, "False": False, "None": None}
-_TEXT = re.compile(r"(<class 'str'>|str|str \| None|(typing\.)?Optional\[str\])")
+_TEXT = re.compile(r"(<class 'str'>|str|str \| None|None \| str|(typing\.)?Optional\[str\])")
 _TEXTS = re.compile(r"([\w.]+\.)?(list|List|Sequence)\[str\]")
 
 
 def read_arguments(task: Any, words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    signature = inspect.signature(task.run)
+    signature, annotations = signature_of(task.run), annotation_texts(task.run)
     # Celery's wrapper for autoretry_for shows the unbound function's signature.
     parameters = [each for each in signature.parameters.values() if each.name != "_task_"]
     signature = signature.replace(parameters=parameters)
@@ -33,7 +31,7 @@ def read_arguments(task: Any, words: Sequence[str]) -> tuple[list[Any], dict[str
     def value(text: str, parameter: Parameter | None) -> Any:
         # A batched function is given a list of what each caller sends.
         is_item = parameter is not None and parameter.name == getattr(task, "item_name", "")
-        annotation = str(parameter.annotation) if parameter else ""
+        annotation = annotations.get(parameter.name, "") if parameter else ""
         return _value(text, bool((_TEXTS if is_item else _TEXT).fullmatch(annotation)))
 
     for word in words:
@@ -56,7 +54,7 @@ def read_arguments(task: Any, words: Sequence[str]) -> tuple[list[Any], dict[str
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        shown = ", ".join(str(p.replace(annotation=p.empty)) for p in parameters)
+        shown = ", ".join(map(str, parameters))
         raise ConfigurationError(f"{task.name} takes ({shown}): {error}.") from None
     return args, kwargs
 
@@ -72,7 +70,7 @@ def _value(text: str, wants_text: bool) -> Any:
         return text
     try:
         return json.loads(json.dumps(ast.literal_eval(word)))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
         raise ConfigurationError(
             f"{text[:60]!r} starts like JSON, but is not valid. Put it in single quotes, so that the shell "
             "keeps its spaces and double quotes. If it is text, write it as a JSON string: '\"[like this\"'."

@@ -1,7 +1,5 @@
 """What `celery gpu doctor` checks. It changes nothing but the ledger's folder, and loads no model."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -13,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from celery.backends.base import DisabledBackend
+lazy import psutil
 
 from ..devices import Device, discover
 from ..errors import BrokerUnavailable, GpuError
@@ -27,6 +26,9 @@ from ..units import Budget, format_size
 from ..whereabouts import stored_state
 from ..worker.startup import check_tasks, check_worker
 from .output import counted
+lazy from ..servers.endpoints import Endpoints
+lazy from ..servers.managed import find_program
+lazy from ..sizing import locate
 
 _BACKEND_WITHIN = 3.0
 _NOT_LOCAL = ("nfs", "cifs", "smb", "9p", "fuse.sshfs", "lustre", "ceph", "gpfs")
@@ -142,8 +144,6 @@ def _ledger(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
 
 
 def _file_system(folder: Path) -> str:
-    import psutil
-
     mounts = [
         each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)
     ]
@@ -206,16 +206,10 @@ def _server(model: GpuModel[Any]) -> Iterator[Finding]:
     if not (spec := model.traits.server):
         return
     kind = spec.open()
-    from ..servers.endpoints import Endpoints
-    from ..servers.managed import find_program
-
     if spec.mode == "managed":
-        if spec.path:
-            from ..sizing import locate
-
-            if (found := locate(spec.path)).required and not found.present:
-                text = f"{model.name} needs {spec.path}, which is not on this host."
-                yield Finding("servers", "problem", text, "Copy it here, or correct its path.")
+        if spec.path and (found := locate(spec.path)).required and not found.present:
+            text = f"{model.name} needs {spec.path}, which is not on this host."
+            yield Finding("servers", "problem", text, "Copy it here, or correct its path.")
         yield Finding("servers", "ok", f"{model.name} is started with {find_program(kind)[0]}.")
         return
     endpoints = Endpoints(kind, [kind.connect(url) for url in spec.urls])
@@ -279,16 +273,11 @@ def _model(
     size = model.vram
     for variant in variants:
         name = f"{model.name}:{variant}" if variant else model.name
-        if files := model.files_of(variant):
-            from ..sizing import locate
-
-            if not (found := locate(files)).present:
-                if found.required:
-                    text = f"{name} needs {files}, which is not on this host."
-                    yield Finding(
-                        "models", "warning", text, f"Copy it here, or correct its path. {elsewhere}"
-                    )
-                continue  # a repository is sized over the network, by the worker that downloads it
+        if (files := model.files_of(variant)) and not (found := locate(files)).present:
+            if found.required:
+                text = f"{name} needs {files}, which is not on this host."
+                yield Finding("models", "warning", text, f"Copy it here, or correct its path. {elsewhere}")
+            continue  # a repository is sized over the network, by the worker that downloads it
         if model.auto:
             try:
                 size = max(size, (model.estimate(variant) or 0) // (model.gpus or 1))

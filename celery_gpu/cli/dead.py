@@ -1,7 +1,5 @@
 """`celery gpu dead`: the tasks that workers gave up on."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -49,7 +47,7 @@ def list_(task: str | None, queue: str | None, as_json: bool) -> None:
     rows = [["Id", "Task", "Queue", "Age", "Reason"], *map(_row, letters)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        click.echo("  ".join(map(str.ljust, row, widths, strict=False)).rstrip())
 
 
 @dead.command()

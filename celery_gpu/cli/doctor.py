@@ -1,7 +1,5 @@
 """`celery gpu doctor`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

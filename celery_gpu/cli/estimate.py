@@ -1,7 +1,5 @@
 """`celery gpu estimate`: a model's memory, and the cards it fits."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import Counter

@@ -1,7 +1,5 @@
 """`celery gpu history`: what ran, and what it cost."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import time
@@ -9,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from datetime import time as clock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -18,14 +16,13 @@ from ..history.location import Location, locate
 from ..history.rows import STATES
 from ..units import format_duration, format_size, parse_duration
 from .output import counted, current_plugin, json_option, print_json, show, table
-
-if TYPE_CHECKING:
-    from ..history.database import Database
+lazy from ..history.database import Database
+lazy from ..history.queries import Question, ask, count_before
 
 _GROUPS = ("project", "model", "lane", "state", "task", "worker", "device")
 _STATE_WORDS = {
     "SUCCEEDED": "SUCCESS", "SUCCESSFUL": "SUCCESS", "OK": "SUCCESS", "FAILED": "FAILURE", "FAIL": "FAILURE",
-    "ERROR": "FAILURE", "RETRIED": "RETRY",
+    "ERROR": "FAILURE", "RETRIED": "RETRY", "CRASH": "CRASHED", "CRASHES": "CRASHED",
 }  # fmt: skip
 _MOST_GROUPS = 50  # on a terminal; JSON has all
 
@@ -54,8 +51,6 @@ def history(
         if any((since, until, by, loads, as_json, *filters.values())):
             raise click.UsageError("prune goes by age alone, and its own options come after it.")
         return
-    from ..history.queries import Question, ask
-
     wanted = {name: [value.strip() for value in values] for name, values in filters.items()}
     wanted["state"] = [_state(word) for word in _words(filters["state"])]
     wanted["lane"] = _words(filters["lane"]) or wanted["lane"]
@@ -91,8 +86,6 @@ def history(
 @json_option
 def prune(before: str | None, dry_run: bool, as_json: bool) -> None:
     """Delete old rows now, as workers do by themselves."""
-    from ..history.queries import count_before
-
     ttl = current_plugin().settings.history_ttl
     moment = max(0.0, time.time() - ttl) if before is None else parse_moment(before, "--older-than")
     location, database = _open()
@@ -137,8 +130,6 @@ def parse_moment(text: str, what: str) -> float:
 
 
 def _open() -> tuple[Location, Database]:
-    from ..history.database import Database
-
     plugin = current_plugin()
     location = locate(plugin.settings.database_url, plugin.app.main)
     return location, click.get_current_context().with_resource(contextlib.closing(Database(location)))
@@ -206,12 +197,13 @@ def _print_totals(answer: dict[str, Any], by: Sequence[str], noun: str) -> None:
             **{name.title(): "(none)" if group[name] is None else group[name] for name in by},
             f"{noun.title()}s": f"{group['count']:,}",
             "Failures": f"{group['failures']:,}",
+            **({"Crashed": f"{group['crashed']:,}"} if noun == "attempt" else {}),
             "Seconds": f"{group['seconds']:,.2f}",
             "GPU seconds": f"{group['gpu_seconds']:,.2f}",
         }
         for group in (*groups[:_MOST_GROUPS], total)
     ]
-    _print([line | {"": ""} for line in lines], right=range(len(by), len(by) + 4))
+    _print([line | {"": ""} for line in lines], right=range(len(by), len(lines[0])))
     if len(groups) > _MOST_GROUPS:
         click.echo(f"The total includes {len(groups) - _MOST_GROUPS:,} smaller groups, which --json lists.")
 

@@ -1,7 +1,5 @@
 """`celery gpu local-redis`"""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import socket

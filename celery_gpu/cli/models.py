@@ -1,7 +1,5 @@
 """`celery gpu models`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypedDict
 

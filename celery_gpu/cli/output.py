@@ -1,7 +1,5 @@
 """What the commands share: options, and laying out text that can't steer the terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -12,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import click
+lazy from rich.cells import cell_len
 
 from ..errors import ConfigurationError
 from ..intake import Store, open_store
@@ -122,8 +121,6 @@ def paragraph(text: str, style: str = "", indent: int = 0) -> list[str]:
 def _cells(text: str) -> int:
     if text.isascii():
         return len(text)
-    from rich.cells import cell_len
-
     return cell_len(text)
 
 

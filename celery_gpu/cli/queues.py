@@ -1,7 +1,5 @@
 """`celery gpu queues`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`celery gpu run`"""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import math
@@ -14,7 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -51,7 +49,7 @@ class _Log:
                 click.echo(message, err=True)
         with suppress(OSError):
             if self._file:
-                now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+                now = datetime.now(UTC).isoformat(timespec="milliseconds")
                 line = {"time": now, "event": event, "label": self._label, "message": message, **facts}
                 print(json.dumps(line), file=self._file, flush=True)
 

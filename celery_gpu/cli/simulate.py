@@ -1,7 +1,5 @@
 """`celery gpu simulate`: replay a trace on imagined cards."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence

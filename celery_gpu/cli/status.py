@@ -1,7 +1,5 @@
 """`celery gpu status`."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -11,7 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
+lazy from rich.console import Console
+lazy from rich.text import Text
 
+from ..activity import describe_crashes
 from ..errors import BrokerUnavailable, ConfigurationError
 from ..snapshot import DeviceStatus, ModelStatus, Snapshot, WorkerStatus, take_snapshot
 from ..units import format_duration, format_size
@@ -96,9 +97,6 @@ def _screen(wanted: bool) -> Iterator[Callable[[list[str]], None]]:
     if not (wanted and sys.stdout.isatty()):
         yield lambda lines: output.show([*lines, ""])
         return
-    from rich.console import Console
-    from rich.text import Text
-
     console = Console(no_color=click.get_current_context().obj.no_color or None)
 
     def draw(lines: list[str]) -> None:
@@ -128,7 +126,7 @@ def _worker(worker: WorkerStatus, now: float) -> list[str]:
     if condition := _condition(worker, now):
         lines += paragraph(condition, "red" if worker["state"] == "offline" else "yellow", 2)
     for device in worker["devices"]:
-        lines += _device(device, worker["drained"])
+        lines += _device(device, worker["drained"], now)
     return lines
 
 
@@ -146,7 +144,7 @@ def _condition(worker: WorkerStatus, now: float) -> str:
     return ""
 
 
-def _device(device: DeviceStatus, drained: bool) -> list[str]:
+def _device(device: DeviceStatus, drained: bool, now: float) -> list[str]:
     budget, others = max(device["budget"], 1), device["reserved_by_others"] + device["foreign"]
     mine = min(_BAR, -(-device["reserved"] * _BAR // budget))
     theirs = min(_BAR - mine, round(others * _BAR / budget))
@@ -179,6 +177,8 @@ def _device(device: DeviceStatus, drained: bool) -> list[str]:
         breaker = "" if failing["breaker"] == "closed" else f" (breaker {failing['breaker']})"
         text = f"{failing['model']} fails to load{breaker}: {failing['error']}"
         lines += paragraph(text, "red", 4)
+    for crashes in device.get("crashes", ()):
+        lines += paragraph(describe_crashes(crashes, now), "red", 4)
     return lines
 
 

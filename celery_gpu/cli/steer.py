@@ -1,7 +1,5 @@
 """`celery gpu load`, `unload`, `pin`, `unpin`, `drain`, `resume` and `budget`."""
 
-from __future__ import annotations
-
 import functools
 import math
 import time
@@ -16,8 +14,9 @@ from ..units import parse_budget
 from . import output
 from .output import Cell
 
-Answer = dict[str, str]  # {"ok": what it did}, or {"error": why not}
-Goal = Callable[[WorkerStatus, WorkerStatus], Answer | None]  # from its status before and now; None until met
+type Answer = dict[str, str]  # {"ok": what it did}, or {"error": why not}
+# From a worker's status before and now; None until it is met.
+type Goal = Callable[[WorkerStatus, WorkerStatus], Answer | None]
 
 _POLL_EVERY = 0.1
 _TELL_AFTER = 3.0

@@ -1,7 +1,5 @@
 """`celery gpu submit`."""
 
-from __future__ import annotations
-
 import json
 import re
 import uuid

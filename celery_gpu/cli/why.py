@@ -1,7 +1,5 @@
 """`celery gpu why`."""
 
-from __future__ import annotations
-
 import click
 
 from ..whereabouts import explain_task

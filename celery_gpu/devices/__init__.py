@@ -1,7 +1,5 @@
 """The devices a worker can use: NVIDIA and AMD cards, the CPU, or simulated cards."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence
@@ -9,6 +7,7 @@ from dataclasses import replace
 
 from ..errors import ConfigurationError, DeviceError
 from .base import Device, Reading
+lazy from . import amd, cpu, nvidia, selection, simulated
 
 __all__ = ["Device", "Reading", "cpu_beside", "discover", "env_for", "host_memory_available"]
 
@@ -20,8 +19,6 @@ def discover(setting: str, *, lanes_named: bool) -> list[Device]:
 
     With no GPU, the CPU stands in only if `lanes_named`, so that existing CPU workers never take GPU work.
     """
-    from . import amd, cpu, nvidia, selection, simulated
-
     word = setting.strip().lower()
     if word == "cpu":
         return [cpu.device()]
@@ -59,8 +56,6 @@ def discover(setting: str, *, lanes_named: bool) -> list[Device]:
 
 def cpu_beside(devices: Sequence[Device]) -> Device:
     """The CPU, as a fallback for `devices`. Where they share the host's RAM, it shares their ledger too."""
-    from . import cpu
-
     gpu = next((device for device in devices if device.unified), None)
     if gpu is None:
         return cpu.device()
@@ -84,8 +79,6 @@ def env_for(devices: Sequence[Device]) -> dict[str, str]:
 
 def host_memory_available() -> int:
     """Bytes of RAM that new processes can take: the lower of the host's figure and the cgroup's."""
-    from . import cpu
-
     return cpu.available()
 
 

@@ -1,7 +1,5 @@
 """AMD cards, read through amdsmi from ROCm 6.4 or later."""
 
-from __future__ import annotations
-
 import functools
 import io
 import os
@@ -88,7 +86,7 @@ def _library() -> Any:
     try:
         with redirect_stdout(io.StringIO()):  # it prints its complaints
             import amdsmi
-    except (ImportError, KeyError, OSError, AttributeError):  # no package, no ROCm, or unlike versions
+    except ImportError, KeyError, OSError, AttributeError:  # no package, no ROCm, or unlike versions
         return None
     return amdsmi if hasattr(amdsmi, "amdsmi_get_gpu_enumeration_info") else None
 

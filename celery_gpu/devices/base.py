@@ -1,7 +1,5 @@
 """What the rest of the plugin knows about a device."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

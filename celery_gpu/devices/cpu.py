@@ -1,7 +1,5 @@
 """The CPU as a device, whose memory is the RAM that the host and this process's cgroup allow."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

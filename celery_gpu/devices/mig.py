@@ -1,7 +1,5 @@
 """The instances of NVIDIA cards that are split with MIG, and which of them a list names."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
@@ -30,13 +28,13 @@ def instances_of(nvml: Any, card: int) -> list[Instance] | None:
     try:
         if nvml.nvmlDeviceGetMigMode(parent)[0] != nvml.NVML_DEVICE_MIG_ENABLE:
             return None
-    except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+    except nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound:
         return None
     found = []
     for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
         try:
             handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
-        except (nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission):
+        except nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission:
             continue
         memory = uuid = nvml.nvmlDeviceGetUUID(handle)
         # A profile such as 1c.3g.20gb is one of several compute instances on the same 20 GB.

@@ -1,7 +1,5 @@
 """NVIDIA cards, read through NVML, which never creates a CUDA context."""
 
-from __future__ import annotations
-
 import functools
 import os
 import subprocess
@@ -11,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+lazy import pynvml
 
 from ..errors import ConfigurationError, DeviceError
 from . import cpu, mig, selection
@@ -57,8 +57,6 @@ class NvidiaDevice(Device):
 
 def has_driver() -> bool:
     """False only when there is no driver at all. One that is present but failing raises DeviceError."""
-    import pynvml
-
     with _asking("The NVIDIA driver is installed but does not start"):
         try:
             _nvml()
@@ -126,8 +124,6 @@ def _instances(index: int) -> list[mig.Instance] | None:
 
 @functools.cache
 def _nvml() -> Any:
-    import pynvml
-
     pynvml.nvmlInit()
     return pynvml
 
@@ -139,8 +135,6 @@ def _handle(uuid: str) -> Any:
 
 @contextmanager
 def _asking(failure: str) -> Iterator[None]:
-    import pynvml
-
     try:
         yield
     except pynvml.NVMLError as error:

@@ -1,7 +1,5 @@
 """Which cards CUDA_VISIBLE_DEVICES and `gpu_devices` name."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +11,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ENTRY = re.compile(r"\d+(:\d+)?|(gpu-|mig-)?[\da-f]{8}[\da-f-]*|(gpu|mig)-[\da-f]+")
 
 # Cards are given as {index: UUID}, numbered as nvidia-smi and the devices' labels number them.
-Cards = Mapping[int, str]
+type Cards = Mapping[int, str]
 
 
 def variable(name: str = VISIBLE) -> str:

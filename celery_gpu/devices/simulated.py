@@ -5,8 +5,6 @@
                  name, capability, peak, out_of_memory, fault, hide_processes, utilization
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The GPUs tab in Flower. Celery imports this before every command, so the rest loads on use."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from typing import TYPE_CHECKING, Any

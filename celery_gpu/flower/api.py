@@ -1,7 +1,5 @@
 """/api/gpu: the snapshot, one task's whereabouts, and retrying a dead letter."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from typing import TYPE_CHECKING

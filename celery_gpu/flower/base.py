@@ -1,17 +1,13 @@
 """What the plugin's handlers share. Flower's base classes bring its login and cross-site rules."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from flower.views import BaseHandler
 from tornado.web import HTTPError
 
 from ..errors import BrokerUnavailable, GpuError
 from .feed import Feed
-
-T = TypeVar("T")
 
 
 class Refusal(HTTPError):
@@ -28,7 +24,7 @@ class Handler(BaseHandler):
         feed: Feed = self.settings["gpu_feed"]
         return feed
 
-    async def ask(self, function: Callable[..., T], *arguments: str) -> T:
+    async def ask[T](self, function: Callable[..., T], *arguments: str) -> T:
         """`function(app, *arguments)` on Flower's threads, within its limit on calls to the broker."""
 
         def call() -> T | GpuError:

@@ -1,7 +1,5 @@
 """The latest snapshot, shared by every request. Workers are asked only because a request came."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math
@@ -25,7 +23,7 @@ ANSWER_WITHIN = 2.0  # for workers
 RECENT = 3.0  # how long the API and the metrics take a snapshot for the present
 PATIENCE = 8.0  # with a poll; within the 10 s after which Prometheus gives up
 
-Format = Callable[[Snapshot | None], bytes]
+type Format = Callable[[Snapshot | None], bytes]
 
 
 class Feed:

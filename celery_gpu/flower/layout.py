@@ -1,7 +1,5 @@
 """A snapshot arranged for the tab: bars, timelines and table rows. No markup, and no I/O."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

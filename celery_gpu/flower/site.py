@@ -1,7 +1,5 @@
 """Where the plugin joins Flower: routes, templates and the fields of task events."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -16,6 +14,7 @@ from tornado.template import Loader, Template
 from tornado.web import RequestHandler
 
 from .. import headers
+from ..activity import describe_crashes
 from ..units import format_size
 from . import api, layout, stock, views
 from .feed import Feed
@@ -61,7 +60,12 @@ class Templates(Loader):
             # Slashes too, which Tornado leaves: an id such as "../x" must not lead to another route.
             return root + path + quote(name, safe="")
 
-        names = {"gpu_url": gpu_url, "layout": layout, "format_size": format_size}
+        names = {
+            "gpu_url": gpu_url,
+            "layout": layout,
+            "format_size": format_size,
+            "describe_crashes": describe_crashes,
+        }
         super().__init__(folder, namespace=names)
 
     def _create_template(self, name: str) -> Template:

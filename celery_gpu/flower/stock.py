@@ -1,7 +1,5 @@
 """Flower's own pages, with the lanes' queues and the plugin's metrics added."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """The GPUs tab. Like Flower's Workers page, it updates through a page of its own, not the API."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import Any

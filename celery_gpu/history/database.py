@@ -1,7 +1,5 @@
 """Opening, migrating, appending and pruning, the same on SQLite and PostgreSQL."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import exc
+lazy from alembic import command, config
 
 from ..errors import HistoryUnavailable
 from . import tables
@@ -119,8 +118,6 @@ class Database:
     def _migrate(self, connection: sa.Connection) -> None:
         """A later version's schema is left as it is, and still takes this version's rows."""
         if _revision(connection) < tables.REVISION:
-            from alembic import command, config  # only now, since it is slow to import
-
             if self._location.file and not self._location.file.stat().st_size:
                 connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")  # so that pruning shrinks the file
             connection.rollback()

@@ -1,7 +1,5 @@
 """Which database holds the history, from `gpu_database_url` as people write it."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import re

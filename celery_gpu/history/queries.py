@@ -1,7 +1,5 @@
 """Rows and totals, as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +9,7 @@ import sqlalchemy as sa
 from . import tables
 from .database import Database
 
-_FIGURES = ("count", "failures", "seconds", "gpu_seconds")
+_FIGURES = ("count", "failures", "crashed", "seconds", "gpu_seconds")
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ def ask(database: Database, question: Question) -> dict[str, Any]:
             *keys,
             sa.func.count().label("count"),
             sa.func.count(sa.case((columns.state == "FAILURE", 1))).label("failures"),
+            sa.func.count(sa.case((columns.state == "CRASHED", 1))).label("crashed"),
             sa.func.sum(columns.seconds).label("seconds"),
             sa.func.sum(columns.gpu_seconds).label("gpu_seconds"),
         )

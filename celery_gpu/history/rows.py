@@ -1,13 +1,11 @@
 """What a worker hands to its writer: plain values in columns, which are cheap to gather and to send."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-STATES = ("SUCCESS", "FAILURE", "RETRY", "REVOKED", "IGNORED", "REJECTED", "REQUEUED", "PREEMPTED")
+STATES = ("SUCCESS", "FAILURE", "RETRY", "REVOKED", "IGNORED", "REJECTED", "REQUEUED", "PREEMPTED", "CRASHED")
 LONGEST_TEXT = 200
 
 _HIDDEN = "<argument>"

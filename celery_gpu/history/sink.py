@@ -3,8 +3,6 @@
 Rows stay here until the writer has committed them, so it can be replaced at any moment.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """The schema as it is now. Times are Unix seconds. Any change needs a migration, which may only add."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sqlalchemy import BigInteger, Column, Double, Integer, MetaData, Table, Text

@@ -1,7 +1,5 @@
 """The process that writes one worker's rows, and prunes old ones when it has none to write."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import marshal

@@ -1,13 +1,12 @@
 """The broker: depths, claims, leases, dead letters, and what workers tell each other."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from celery.utils.imports import symbol_by_name
 
 from ..errors import ConfigurationError
 from .base import Changes, Claim, DeadLetter, Intake, LeaseLost, Store
+lazy from .amqp.sender import Sender
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -47,8 +46,6 @@ def for_sending(producer: Any, settings: Settings) -> Any:
     """`producer`, or a stand-in whose `publish` does what else this broker needs for a GPU task."""
     if producer.connection.transport.driver_name != "py-amqp":
         return producer
-    from .amqp.sender import Sender
-
     return Sender(producer, settings.lanes)
 
 

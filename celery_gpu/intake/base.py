@@ -1,7 +1,5 @@
 """What the plugin asks of a broker. Any call that needs it may raise BrokerUnavailable."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Looking into the broker without changing what any worker will get from it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass

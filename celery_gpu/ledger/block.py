@@ -1,7 +1,5 @@
 """`celery_gpu.reserve(...)`: GPUs for a block of code, outside any model."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math

@@ -1,7 +1,5 @@
 """Which devices a waiter takes or aims at, and why it waits. No I/O."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

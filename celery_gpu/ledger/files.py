@@ -4,8 +4,6 @@ A file counts for as long as some process holds a lock on it, so `kill -9` needs
 Files are reused and never deleted: a lock on a deleted file protects nothing.
 """
 
-from __future__ import annotations
-
 import fcntl
 import itertools
 import json
@@ -214,7 +212,7 @@ def _encode(record: dict[str, Any]) -> bytes:
 def _read(path: str, kind: Kind) -> dict[str, Any] | None:
     try:
         fd = os.open(path, os.O_RDONLY | _FLAGS)
-    except (PermissionError, FileNotFoundError):
+    except PermissionError, FileNotFoundError:
         return None
     except OSError:
         if os.path.isfile(path) and not os.path.islink(path):

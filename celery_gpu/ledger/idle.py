@@ -1,7 +1,5 @@
 """Waiting for whole cards on which nothing at all is running."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

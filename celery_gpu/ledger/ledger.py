@@ -1,7 +1,5 @@
 """Reading a device's ledger, and making reservations in it."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a model must reserve when a direct or eager call loads it."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which entries belong to a request's own callers, and so can't end before the request does."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator, Sequence

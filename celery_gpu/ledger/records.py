@@ -1,13 +1,11 @@
 """What the ledger's files say. Processes of different versions read each other's."""
 
-from __future__ import annotations
-
 import math
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 LOWEST = 9  # the rank that comes after every waiter
 AGE_PER_RANK = 60.0  # seconds of waiting that are worth one lane
@@ -75,13 +73,16 @@ def turn_of(rank: int, now: float) -> float:
     return now + min(rank, LOWEST) * AGE_PER_RANK
 
 
-R = TypeVar("R", Entry, Place)
-_TYPES: dict[str, Any] = {"str": str, "int": int, "float": int | float, "bool": bool, "Sequence[str]": list}
+_IN_JSON: dict[Any, Any] = {float: int | float, Sequence[str]: list}
+_TYPES = {
+    kind: {name: _IN_JSON.get(hint, hint) for name, hint in get_type_hints(kind).items()}
+    for kind in (Entry, Place)
+}
 
 
-def decode(kind: type[R], records: Iterable[dict[str, Any]]) -> Iterator[R]:
+def decode[R: (Entry, Place)](kind: type[R], records: Iterable[dict[str, Any]]) -> Iterator[R]:
     """Leaves out the fields that this version doesn't know, and the records that make no sense."""
-    types = {each.name: _TYPES[str(each.type)] for each in fields(kind)}
+    types = _TYPES[kind]
     for record in records:
         known = {name: value for name, value in record.items() if isinstance(value, types.get(name, ()))}
         try:

@@ -1,7 +1,5 @@
 """The arithmetic of one device: who holds what, and what is left for whom. No I/O."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..devices.base import Device, Reading
 from .records import ABSENT_AFTER, NAMESPACE, Entry, Place
 
-Lineage = Callable[[int], Iterable[int]]  # a process's ancestors, nearest first
+type Lineage = Callable[[int], Iterable[int]]  # a process's ancestors, nearest first
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """A caller's wait in line: it is refused if it could never end, says why it lasts, and can time out."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

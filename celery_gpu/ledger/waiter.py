@@ -1,7 +1,5 @@
 """A place in line for memory on one or several devices."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace

@@ -1,7 +1,5 @@
 """A child process with a readable log, which is cleaned up together with all that it started."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -15,18 +13,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
 from ..errors import ProgramError
 
-T = TypeVar("T")
-
 _PR_SET_PDEATHSIG = 1
 
 
-def wait_until(condition: Callable[[], T | None], timeout: float = 30, what: str = "") -> T:
+def wait_until[T](condition: Callable[[], T | None], timeout: float = 30, what: str = "") -> T:
     """The first true value of `condition()`. Raises TimeoutError after `timeout` seconds."""
     deadline, pause = time.monotonic() + timeout, 0.002
     while not (value := condition()):

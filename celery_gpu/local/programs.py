@@ -1,7 +1,5 @@
 """Find a program on PATH, or else fetch conda-forge's build into the user's cache."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import os
@@ -10,6 +8,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+lazy import asyncio
 
 from ..errors import ProgramError
 
@@ -35,8 +34,6 @@ def fetch_package(package: str) -> Path:
     complete = prefix / ".complete"
     if complete.exists():
         return prefix
-    import asyncio
-
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / f"{prefix.name}.lock").open("a") as lock:

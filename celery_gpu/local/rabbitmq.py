@@ -1,7 +1,5 @@
 """A RabbitMQ server on loopback."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from pathlib import Path

@@ -1,15 +1,12 @@
 """A Redis or Valkey server on loopback."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import redis
 
 from .programs import find_program
 from .server import LocalServer
-
-if TYPE_CHECKING:
-    import redis
 
 
 def find_server() -> Path:
@@ -54,6 +51,4 @@ class LocalRedis(LocalServer):
         self.wait_for_log("Ready to accept connections")
 
     def client(self, **options: Any) -> redis.Redis:
-        import redis
-
         return redis.Redis(host="127.0.0.1", port=self.port, **options)

@@ -1,15 +1,11 @@
 """What the local servers share: a port, a folder and a `with` block."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TypeVar
+from typing import Self
 
 from .process import LocalProcess, free_port
-
-S = TypeVar("S", bound="LocalServer")
 
 
 class LocalServer(LocalProcess):
@@ -32,7 +28,7 @@ class LocalServer(LocalProcess):
         if self._temporary:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def __enter__(self: S) -> S:
+    def __enter__(self) -> Self:
         try:
             self.start()
         except BaseException:

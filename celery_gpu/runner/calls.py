@@ -1,62 +1,55 @@
-"""Running a call through Celery's own tracer, once for each request in it.
+"""Running a call: one request, or a batch of them.
 
-In a batch each tracer runs in a greenlet, and pauses where it would call the function. The function
-runs once, and each tracer resumes with its own result, so chains, retries and signals stay per item.
+One request runs inside Celery's own tracer. In a batch every request is started, the function is called
+on this thread's own stack, and only then does the tracer finish each request with its own outcome.
 """
-
-from __future__ import annotations
 
 import contextvars
 import logging
-import pickle
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
-from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
-from greenlet import getcurrent, greenlet
+from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskPredicate
 
-from .. import inprocess
+from .. import headers, inprocess
+from ..batch_request import SplitBatch, same
+from ..batched_task import copy_of_result
+from ..compat import errbacks
+from ..compat.tracer import SplitTracer
 from ..errors import BatchError, ConfigurationError, ServerError, ServerLost
 from ..hosting import Hosted
-from ..task import GpuTask, hosted
+from ..plain import private_copy
+from ..task import GpuTask, calls
 from .faults import is_out_of_memory, spoils_context
 from .memory import free_cached_memory
 from .outbox import Outbox
+from .outcomes import outcome_of
 from .protocol import Call, End, Failure, Outcome
 
 logger = logging.getLogger(__name__)
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_NO_RESULT: Any = object()
 
 
+@dataclass(slots=True, eq=False)
 class _Item:
-    __slots__ = (
-        "args",
-        "context",
-        "error",
-        "handed_back",
-        "kwargs",
-        "outcome",
-        "request",
-        "result",
-        "tracer",
-    )
+    id: str
+    request: Any = None  # Celery's
+    args: Sequence[Any] = ()  # as the function gets them
+    kwargs: Any = None
+    variables: contextvars.Context | None = None  # its own, if its start may set some
+    start_error: Exception | None = None
+    result: Any = _NO_RESULT
+    error: tuple[Exception, Any] | None = None
+    handed_back: Outcome | None = None  # for the worker to decide on
+    outcome: Outcome = (End.RUN_ALONE, None, 0.0)
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outcome: Outcome
-    result: Any
-    tracer: greenlet
-
-    def __init__(self, request: dict[str, Any]) -> None:
-        self.request = request
-        self.context: Any = None  # Celery's, from when the tracer reaches the function
-        self.error: tuple[Exception, Any] | None = None
-        self.handed_back: Outcome | None = None
+    def run(self, function: Callable[..., None], *args: Any) -> None:
+        self.variables.run(function, self, *args) if self.variables is not None else function(self, *args)
 
 
 class Executor:
@@ -67,18 +60,17 @@ class Executor:
     shared = False  # another thread has been in a call beside this one
     on_return: Callable[[], None] | None = None
 
-    def __init__(self, app: Any, model: Any, outbox: Outbox) -> None:
-        self._tasks, self._model, self._outbox = app.tasks, model, outbox
-        self._main = getcurrent()
+    def __init__(self, app: Any, model: Any, outbox: Outbox, tracers: Mapping[str, SplitTracer]) -> None:
+        self._tasks, self._model, self._outbox, self._tracers = app.tasks, model, outbox, tracers
         self._arriving: _Item | None = None
-        self._computing: Sequence[_Item] = ()
         self._to_compute: list[Sequence[_Item]] = []
-        self._batched = self._out_of_time = self.stopped = False
+        self._computing = self._out_of_time = self.stopped = False
         self._limit: int | None = None
+        self._warned: set[tuple[str, str]] = set()
         self.ticket: int | None = None  # of the call in hand, until it is reported
         self.items: list[_Item] = []
         self.lock = threading.Lock()  # held to interrupt the function from another thread
-        hosted.host = self
+        calls.invoke = self.invoke
 
     def run(self, call: Call) -> None:
         self.begin(call)
@@ -87,18 +79,19 @@ class Executor:
     def begin(self, call: Call) -> None:
         self._task, self.ticket, self.started = self._tasks.get(call.task), call.ticket, time.monotonic()
         self._out_of_time = self.stopped = self.shared = False
-        self._batched, self._limit = len(call.requests) > 1, None
-        self.items = [_Item(request) for request in call.requests]
+        self._limit = None
+        self.items = [_Item(fields["id"]) for fields in call.requests]
 
     def finish(self, call: Call) -> None:
-        items = self.items
-        if self._task is None:
+        items, task = self.items, self._task
+        if task is None:
             for item in items:
                 item.outcome = (End.UNRECORDED, Failure.of(undeclared("task", call.task)), 0.0)
-        elif self._batched:
-            self._run_batch(items)
+        elif task.gpu.batch_size:
+            self._run_batches(self._tracers[call.task], call.requests)
         else:
-            self._trace(items[0])
+            [fields] = call.requests
+            self._trace(items[0], task.__trace__, fields["id"], fields["args"], fields["kwargs"], fields)
         with self.lock:
             abandoned, self.ticket, self.items = self.ticket is None, None, []
         if not abandoned:
@@ -112,79 +105,115 @@ class Executor:
             return None
         return SoftTimeLimitExceeded if soft else _Stop
 
-    def _run_batch(self, items: list[_Item]) -> None:
-        # In backwards and out forwards: context managers around tasks expect to nest.
-        for item in reversed(items):
-            item.tracer = greenlet(self._trace)
-            item.tracer.gr_context = contextvars.copy_context()
-            item.tracer.switch(item)
-        paused = [item for item in items if not item.tracer.dead]
-        self._to_compute = [paused] if paused else []
-        while self._to_compute:
-            group = self._to_compute.pop()
-            group[0].tracer.switch(group)  # there, `self.request` and any app context are in place
-        # If one item ran out of memory by itself, the batch's size was not the trouble.
-        if self._limit and not any(item.handed_back for item in items):
-            self._outbox.limit_batches(self._task.name, self._limit)
-        for item in paused:
-            item.tracer.switch(None)
+    def on_soft_time_limit(self, *_: object) -> None:
+        self._out_of_time = True
+        if self._computing:
+            raise SoftTimeLimitExceeded
 
-    def _trace(self, item: _Item) -> None:
-        request = item.request
+    # Each request
+
+    def _trace(self, item: _Item, tracer: Callable[..., Any], *args: Any) -> None:
         self._arriving = item
-        try:
-            value, info, runtime, text = self._task.__trace__(
-                request["id"], request["args"], request["kwargs"], request
-            )
-        except Reject as rejection:
-            item.outcome = (End.RAISED, Failure.of(rejection), 0.0)
-        except Exception as error:
-            item.outcome = (End.UNRECORDED, Failure.of(error), 0.0)
-        else:
-            if item.handed_back or not info:
-                item.outcome = item.handed_back or (End.SUCCEEDED, text, runtime)
-            else:
-                raised = (
-                    value.exception.exc
-                    if isinstance(value.exception, ExceptionWithTraceback)
-                    else value.exception
-                )
-                if isinstance(
-                    raised, Retry
-                ):  # without its signature, and with a cause that any process can read
-                    raised = Retry(raised.message, raised.exc and _Described(repr(raised.exc)), raised.when)
-                item.outcome = (End.RAISED, Failure.of(raised, value.traceback), 0.0)
+        outcome = outcome_of(tracer, *args)
         self._arriving = None
+        item.outcome = item.handed_back if item.handed_back and outcome[0] is not End.UNRECORDED else outcome
 
     def invoke(self, task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        item, context = self._arriving, task.request
-        if item is None or context.id != item.request["id"]:
+        item = self._arriving
+        if item is None or task is not self._task or (request := task.request).id != item.id:
             return inprocess.invoke(task, args, kwargs)  # called from a task's own code
         self._arriving = None
-        item.args, item.kwargs, item.context = args, kwargs, context
-        if self._batched:
-            task.split_item(args, kwargs)  # a call without its item fails here, alone
-            while group := self._main.switch():
-                self._compute(group)
-        else:
-            self._compute((item,))
+        if not task.gpu.batch_size:
+            item.request, item.args, item.kwargs = request, _arguments(task, request, args), kwargs
+            self._compute([item])
         if self.stopped:
             item.handed_back = (End.STOPPED, None, 0.0)
-        if item.handed_back:
-            raise Ignore("it will run again")
-        if item.error:
+        if item.error and not item.handed_back:
             raise item.error[0].with_traceback(item.error[1])
-        self._outbox.expect(task, context)
+        if item.handed_back or item.result is _NO_RESULT:
+            item.handed_back = item.handed_back or item.outcome
+            raise Ignore("it will run again")
+        self._outbox.expect(task, request)
         return item.result
 
-    def sharing(self, task: GpuTask[..., Any]) -> Sequence[Any]:
-        group = self._computing
-        return [item.context for item in group] if group and group[0].context.id == task.request.id else ()
+    # Batches
+
+    def _run_batches(self, tracer: SplitTracer, requests: list[dict[str, Any]]) -> None:
+        # A hook may set up the process for its request's project, as for a customer's database.
+        has_hooks = tracer.has_hooks
+        batches: dict[str, list[_Item]] = {}
+        for item, fields in zip(self.items, requests, strict=True):
+            item.request = tracer.request(fields)
+            item.variables = contextvars.copy_context() if has_hooks else None
+            batches.setdefault(repr(fields.get(headers.PROJECT)) if has_hooks else "", []).append(item)
+        for items in batches.values():
+            started = time.monotonic()
+            for item in reversed(items):  # in backwards and out forwards, so that hooks' contexts nest
+                item.run(self._start, tracer)
+            self._to_compute = (
+                [ready] if (ready := [item for item in items if item.kwargs is not None]) else []
+            )
+            while self._to_compute:
+                self._compute(self._to_compute.pop())
+            for item in items:
+                item.run(self._trace, tracer.finish, item.request, started, item.start_error)
+        # If one item ran out of memory by itself, the batch's size was not the trouble.
+        if self._limit and not any(item.handed_back for item in self.items):
+            self._outbox.limit_batches(self._task.name, self._limit)
+
+    def _start(self, item: _Item, tracer: SplitTracer) -> None:
+        """An item that can't join its batch is left without arguments."""
+        task, request = self._task, item.request
+        with task.as_current(request):
+            try:
+                if tracer.has_succeeded(request):
+                    return
+                tracer.start(request)
+            except Exception as error:
+                item.start_error, item.error = error, (error, error.__traceback__)
+                return
+            try:
+                args, kwargs = task.validated(request.args, request.kwargs)
+                task.split_item(args, kwargs)
+                item.args, item.kwargs = _arguments(task, request, args), kwargs
+            except Exception as error:
+                item.error = (error, error.__traceback__)
+
+    def _call_batch(self, group: Sequence[_Item]) -> list[Any]:
+        task = self._task
+        _, args, kwargs = task.split_item(group[0].args, group[0].kwargs)
+        items = [task.split_item(item.args, item.kwargs)[0] for item in group]
+        if len(group) > 1:  # the function may change them, and a split would run it on the changed ones
+            items, args, kwargs = private_copy((items, args, kwargs))
+        arguments = (self._model, [item.request for item in group], items, args, kwargs)
+        variables = _shared_variables(group)
+        results: list[Any] = (
+            task.call_batch(*arguments) if variables is None else variables.run(task.call_batch, *arguments)
+        )
+        # The next call may fill the same buffers.
+        return list(map(copy_of_result, results)) if self._to_compute else results
+
+    def _split(self, group: Sequence[_Item], parts: Sequence[Sequence[int]] = ()) -> None:
+        half = (len(group) + 1) // 2
+        parts = parts or (range(half), range(half, len(group)))
+        self._to_compute += [[group[position] for position in part] for part in reversed(parts)]
+
+    def _split_as_asked(self, group: Sequence[_Item], asked: SplitBatch) -> None:
+        if asked.parts and (warning := (self._task.name, str(asked))) not in self._warned:
+            self._warned.add(warning)
+            logger.warning(
+                "%s uses %s, which differs between its items, so its batches are split and run again. "
+                "Use self.batch_requests, which has each item's request, to keep them whole.",
+                *warning,
+            )
+        self._split(group, asked.parts)
+
+    # The function
 
     def _compute(self, group: Sequence[_Item]) -> None:
         if self.stopped:
             return
-        if self._batched and (self._out_of_time or self._outbox.spoilt):
+        if len(self.items) > 1 and (self._out_of_time or self._outbox.spoilt):
             self._run_alone(group)
             return
         if self._limit and len(group) > self._limit:
@@ -210,62 +239,53 @@ class Executor:
         """Results are converted here, since that is where CUDA's errors often surface."""
         task, first = self._task, group[0]
         try:
-            self._computing = group
+            self._computing = True
             if self._out_of_time:
                 raise SoftTimeLimitExceeded
-            if not task.gpu.batch_size:
-                return [task.portable(task.function(self._model, *first.args, **first.kwargs), first.context)]
-            _, args, kwargs = task.split_item(first.args, first.kwargs)
-            items = [task.split_item(item.args, item.kwargs)[0] for item in group]
-            if len(group) > 1 and not _IMMUTABLE.issuperset(map(type, (*items, *args, *kwargs.values()))):
-                # The function may change them, and a split would run it on the changed ones.
-                items, args, kwargs = pickle.loads(
-                    pickle.dumps((items, args, kwargs), pickle.HIGHEST_PROTOCOL)
-                )
-            results = task.call_batch(self._model, items, args, kwargs)
-            return [task.portable(result, item.context) for result, item in zip(results, group, strict=True)]
+            if task.gpu.batch_size:
+                return self._call_batch(group)
+            return [task.portable(task.function(self._model, *first.args, **first.kwargs), first.request)]
         except ServerError:
             if self._out_of_time:  # its connection was cut for that reason
                 raise SoftTimeLimitExceeded from None
             raise
-        except (Exception, SystemExit, _Stop):
+        except Exception, SystemExit, _Stop:
             raise
         except BaseException as error:  # such as asyncio's CancelledError, which says nothing of the runner
             raise RuntimeError(f"The task raised {error!r}.") from error
         finally:
-            self._computing = ()
+            self._computing = False
             if self.on_return:
                 with self.lock:
                     self.on_return()
 
     def _settle_raised(self, group: Sequence[_Item], error: Exception) -> bool:
         """Whether the device ran out of memory."""
-        out_of_memory = is_out_of_memory(error)
-        if isinstance(error, ServerLost) and isinstance(self._model, Hosted):
+        out_of_memory, several = is_out_of_memory(error), len(group) > 1
+        if isinstance(error, TaskPredicate) and not several:  # the task has said what becomes of it
+            self._fail(group[0], error)
+        elif isinstance(error, ServerLost) and isinstance(self._model, Hosted):
             self._outbox.tell_health(self._model.health())
             for item in group:
                 item.handed_back = (End.SERVER_LOST, Failure.of(error), 0.0)
-        elif self.shared and spoils_context(error):  # every thread sees it, whichever caused it
+        elif (several or self.shared) and spoils_context(error):  # every thread sees it, whichever caused it
             self._outbox.spoilt = True
             self._run_alone(group)
-        elif isinstance(error, BatchError) or (len(group) == 1 and not (self._batched and self._out_of_time)):
+        elif self._out_of_time and len(self.items) > 1:
+            self._run_alone(group)
+        elif isinstance(error, BatchError) or not several:
             for item in group:
                 self._fail(item, error)
-        elif self._out_of_time or spoils_context(error):
-            self._outbox.spoilt |= spoils_context(error)
-            self._run_alone(group)
+        elif isinstance(error, SplitBatch):
+            self._split_as_asked(group, error)
         else:
             if out_of_memory:
                 self._limit = (len(group) + 1) // 2
             logger.debug("Splitting a batch of %d, which raised %r.", len(group), error)
             self._split(group)
-        if out_of_memory:
-            traceback.clear_frames(error.__traceback__)
+        if out_of_memory or self._to_compute:
+            _release_frames(error)
         return out_of_memory and not self._outbox.spoilt
-
-    def _split(self, group: Sequence[_Item]) -> None:
-        half = (len(group) + 1) // 2
-        self._to_compute += [group[half:], group[:half]]
 
     def _fail(self, item: _Item, error: Exception) -> None:
         self._outbox.spoilt |= spoils_context(error)
@@ -278,10 +298,29 @@ class Executor:
         for item in group:
             item.handed_back = (End.RUN_ALONE, None, 0.0)
 
-    def on_soft_time_limit(self, *_: object) -> None:
-        self._out_of_time = True
-        if self._computing:
-            raise SoftTimeLimitExceeded
+
+def _arguments(task: Any, request: Any, args: Sequence[Any]) -> Sequence[Any]:
+    return errbacks.read_arguments(task, args) if request.get(headers.ERRBACK) else args
+
+
+def _shared_variables(group: Sequence[_Item]) -> contextvars.Context | None:
+    """The context variables on which the items' starts agree."""
+    first, *others = (item.variables for item in group)
+    if first is None or not others:
+        return first
+    shared = contextvars.copy_context()
+    for variable, value in first.items():
+        if all(other is not None and same(value, other.get(variable, _NO_RESULT)) for other in others):
+            shared.run(variable.set, value)
+    return shared
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Their variables may be tensors that the next call needs the memory of."""
+    for _ in range(8):
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__ or error.__context__
 
 
 def undeclared(kind: str, name: str) -> ConfigurationError:
@@ -293,8 +332,3 @@ def undeclared(kind: str, name: str) -> ConfigurationError:
 
 class _Stop(BaseException):
     """Not an Exception, so that the task's own handlers let it through."""
-
-
-class _Described(Exception):
-    def __repr__(self) -> str:
-        return str(self)

@@ -1,12 +1,15 @@
 """Telling from an exception what has happened to the device."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 
-from ..units import parse_size
+from celery.exceptions import MaxRetriesExceededError, TaskPredicate
 
+from ..units import parse_size
+from .memory import context_works
+
+# Retry, Reject and Ignore are the task's own decisions, whatever error they quote.
+_TASKS_OWN = (TaskPredicate, MaxRetriesExceededError)
 _OUT_OF_MEMORY = re.compile(
     r"^(OutOfMemoryError|ResourceExhaustedError: .*(OOM|memory|alloc))"  # PyTorch and CuPy; TensorFlow
     r"|(CUDA|HIP)( error:| failed with error| failure \d+:)? out of memory"
@@ -36,12 +39,13 @@ def describe(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return any(map(_OUT_OF_MEMORY.search, _texts(error, handled=False)))
+    return not isinstance(error, _TASKS_OWN) and any(map(_OUT_OF_MEMORY.search, _texts(error, handled=False)))
 
 
 def spoils_context(error: BaseException) -> bool:
     """After these, every later CUDA call in the process fails."""
-    return any(map(_SPOILT.search, _texts(error, handled=True)))
+    seems_to = any(map(_SPOILT.search, _texts(error, handled=True)))
+    return seems_to and not (isinstance(error, _TASKS_OWN) and context_works())
 
 
 def asked_for(text: str) -> int:

@@ -4,8 +4,6 @@ It is their parent, in a session of its own, so it outlives a killed worker just
 every runner and whatever they started. The standard library's fork server does neither.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc
@@ -32,7 +30,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 _WARM = (
     "celery.app.control", "celery.apps.worker", "celery.backends.redis", "celery.events.dispatcher",
-    "celery.fixups.django", "celery.loaders.app", "celery_gpu.routing", "click", "kombu.transport.redis",
+    "celery.fixups.django", "celery.loaders.app", "celery_gpu.purging", "celery_gpu.routing",
+    "celery_gpu.streaming.channel", "click", "kombu.transport.redis",
 )  # fmt: skip
 
 
@@ -80,7 +79,7 @@ class _Server:
                 os.read(self._wakeup[0], 4096)
                 self._reap()
             if self._control.fileno() in readable:
-                data, fds, *_ = socket.recv_fds(self._control, MESSAGE.size, 2)
+                data, fds, *_ = socket.recv_fds(self._control, MESSAGE.size, 3)
                 if not data:
                     return
                 what, number, value = MESSAGE.unpack(data)
@@ -101,7 +100,7 @@ class _Server:
         self._runners[number] = pid
         self._tell(STARTED, number, pid)
 
-    def _become_runner(self, channel: int, tickets: int) -> NoReturn:
+    def _become_runner(self, channel: int, tickets: int, crashes: int) -> NoReturn:
         status = 1
         try:
             os.setpgid(0, 0)
@@ -112,9 +111,9 @@ class _Server:
             self._control.close()
             for fd in self._wakeup:
                 os.close(fd)
-            for fd in (channel, tickets):
+            for fd in (channel, tickets, crashes):
                 os.set_inheritable(fd, False)
-            process.main(socket.socket(fileno=channel), tickets)
+            process.main(socket.socket(fileno=channel), tickets, crashes)
             status = 0
         except SystemExit as leaving:
             status = leaving.code if isinstance(leaving.code, int) else 1

@@ -1,7 +1,5 @@
 """The worker's handles on a fork server and on a runner. Nothing here blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json
@@ -136,6 +134,7 @@ class Runner:
         self.number, self.server = next(_numbers), server
         self.pid = 0
         self.status: int | None = None
+        self.stack = ""  # where a native crash struck
         self.on_start: Callable[[], None] = _ignore
         self.on_message: Callable[[Any], None] = _ignore
         self.on_exit: Callable[[], None] = _ignore
@@ -147,8 +146,12 @@ class Runner:
         self._channel.setblocking(False)
         self._tickets_out, self._tickets_in = os.pipe()
         os.set_blocking(self._tickets_out, False)
+        self._crashes, crashes_in = os.pipe()
+        for fd in (self._crashes, crashes_in):
+            os.set_blocking(fd, False)
         with theirs:
-            server.fork(self, [theirs.fileno(), self._tickets_out])
+            server.fork(self, [theirs.fileno(), self._tickets_out, crashes_in])
+        os.close(crashes_in)
         self._ready: Callable[[int], None] = self._on_ready  # one object: the loop compares identity
         loop.watch(self._channel.fileno(), self._ready)
         self.send(boot)
@@ -194,6 +197,8 @@ class Runner:
 
     def exited(self, status: int) -> None:
         self.status = status
+        with contextlib.suppress(BlockingIOError):
+            self.stack = os.read(self._crashes, 1 << 16).decode(errors="replace").strip()
         while self._read():  # its last report
             pass
         self._deadline.cancel()
@@ -202,8 +207,8 @@ class Runner:
             self.on_exit()
         finally:
             self._channel.close()
-            os.close(self._tickets_in)
-            os.close(self._tickets_out)
+            for fd in (self._tickets_in, self._tickets_out, self._crashes):
+                os.close(fd)
             self.on_start = self.on_message = self.on_exit = self._ready = _ignore
 
     def _on_ready(self, events: int) -> None:

@@ -1,7 +1,5 @@
 """Which imports can be done once, before the fork, instead of in every runner."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

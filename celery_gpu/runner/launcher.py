@@ -1,9 +1,7 @@
 """Getting a runner quickly: from a fork server that has its libraries, and started ahead of need."""
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..devices.base import Device
@@ -25,7 +23,7 @@ class Launcher:
         # Every runner imports the app, and so whatever the app has imported here.
         self._always = common_imports() if boot.settings.learn_imports else []
         self._learnt: dict[str, None] = dict.fromkeys(self._always)
-        self._warm_families: set[str] = set()
+        self._warm_families: dict[str, set[str]] = {}  # and the packages that each imports
         self._servers: list[ForkServer] = []
         self._warm: ForkServer | None = None
         self._warming: ForkServer | None = None
@@ -41,7 +39,8 @@ class Launcher:
         server = self._plain
         if family in self._warm_families:
             # One that is still importing is nearer to done than a runner that has yet to begin.
-            server = self._warm or self._warming or self._plain
+            preloaded = bool(self._warm_families[family] & _packages(self._required))
+            server = self._warm or (None if preloaded else self._warming) or self._plain
         if len(devices) == 1 and (spare := self._spares.pop(devices[0].label, None)) and spare.status is None:
             if spare.server is server:
                 return spare
@@ -61,10 +60,10 @@ class Launcher:
         """What each family's loads import. With an empty list, it must do its own importing."""
         for family, names in imports.items():
             if names and self._settings.learn_imports and self._may_warm:
-                self._warm_families.add(family)
+                self._warm_families[family] = _packages(names)
                 self._learnt |= dict.fromkeys(names)
             else:
-                self._warm_families.discard(family)
+                self._warm_families.pop(family, None)
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -114,3 +113,7 @@ class Launcher:
     def close(self) -> None:
         for server in self._servers:
             server.close()
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in modules}

@@ -1,7 +1,5 @@
 """How a runner, which starts without the user's code, gets the worker's app."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing.spawn
 import pickle

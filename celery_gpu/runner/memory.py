@@ -1,7 +1,5 @@
 """PyTorch's allocator, if this process uses it."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from typing import Any
@@ -19,6 +17,15 @@ def torch_memory() -> Memory:
         return Memory()
     reserved = cuda.memory_stats_as_nested_dict().get("reserved_bytes", {}).get("all", {})
     return Memory(reserved.get("current", 0), reserved.get("peak", 0))
+
+
+def context_works() -> bool:
+    try:
+        if cuda := _cuda():
+            cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def free_cached_memory() -> None:

@@ -4,8 +4,6 @@ Results that nothing in this process could look for are written to Redis togethe
 lets the worker ack, always follows the write.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
@@ -21,6 +19,7 @@ from redis import RedisError
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
+from ..compat.tracer import has_receivers
 from ..hosting import Health
 from ..intake.redis.link import pack
 from .memory import torch_memory
@@ -31,7 +30,6 @@ logger = logging.getLogger(__name__)
 _LONGEST_HOLD = 0.01
 _MEASURE_EVERY = 0.5
 _LARGE = 1 << 20
-_AFTER_SUCCESS: tuple[Any, Any] = (signals.task_success, signals.task_postrun)
 _SCRIPT = (resources.files(__package__) / "store_results.lua").read_bytes()
 
 
@@ -130,7 +128,8 @@ class Outbox:
         if task.name not in self._writer_for:
             self._writer_for[task.name] = self._choose_writer(task)
         writer = self._writer_for[task.name]
-        if writer and not (request.chain or request.callbacks or request.chord or _has_watchers(task)):
+        followed = request.chain or request.callbacks or request.chord
+        if writer and not (followed or has_receivers(task, signals.task_success, signals.task_postrun)):
             request._result_may_wait = True
 
     def _choose_writer(self, task: Any) -> _Writer | None:
@@ -187,12 +186,3 @@ class Outbox:
             time.sleep(_LONGEST_HOLD)
             if time.monotonic() - self._held_since >= _LONGEST_HOLD:
                 self.flush()
-
-
-def _has_watchers(task: Any) -> bool:
-    success, postrun = _AFTER_SUCCESS
-    if not (success.receivers or postrun.receivers):
-        return False
-    receivers = success._live_receivers(task) + postrun._live_receivers(task)
-    # Django's only closes connections.
-    return any(getattr(receiver, "__module__", "") != "celery.fixups.django" for receiver in receivers)

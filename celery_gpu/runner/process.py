@@ -1,7 +1,7 @@
 """A runner's life: import the app, load one model, run calls, clean up."""
 
-from __future__ import annotations
-
+import faulthandler
+import functools
 import gc
 import logging
 import multiprocessing
@@ -23,6 +23,8 @@ from celery.app import trace
 from celery.concurrency import prefork
 
 from .. import inprocess, ledger
+from ..batched_task import BatchedTask
+from ..compat.tracer import SplitTracer
 from ..devices import env_for
 from ..errors import ConfigurationError
 from ..hosting import Hosted, Placement, set_placement
@@ -65,8 +67,9 @@ class _Channel:
             self.socket.sendall(frame(message))
 
 
-def main(connection: socket.socket, tickets: int) -> None:
-    """Ends when the worker closes the socket."""
+def main(connection: socket.socket, tickets: int, crashes: int) -> None:
+    """Ends when the worker closes the socket. A native crash writes its stacks to `crashes`."""
+    faulthandler.enable(crashes)
     channel = _Channel(connection)
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
         cleanup.callback(_flush_output)
@@ -88,7 +91,10 @@ def main(connection: socket.socket, tickets: int) -> None:
             for path in order.reservations:
                 ledger.keep_alive(path)
             _become(app, boot.hostname, order.name)
+            faulthandler.enable(crashes)  # again, since the app may have pointed it at a hidden stderr
             cleanup.callback(prefork.process_destructor, os.getpid(), 0)
+            batched = (task for task in app.tasks.values() if isinstance(task, BatchedTask))
+            tracers = {task.name: SplitTracer(task, boot.hostname) for task in batched}
             _pin_again(env_for(boot.devices))
             set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
             model, learnt = _load(order.name, boot, cleanup)
@@ -101,14 +107,15 @@ def main(connection: socket.socket, tickets: int) -> None:
         host_memory = used.rss - getattr(used, "shared", 0)
         loaded = Loaded(os.getpid(), host_memory, torch_memory(), learnt, threaded, hosted)
         channel.send(loaded)
+        new_executor = functools.partial(Executor, app, model, outbox, tracers)
         if threaded:
-            threads = Threads(app, model, outbox, channel.send)
+            threads = Threads(new_executor, model, outbox, channel.send)
             threads.start(loaded)
             cleanup.callback(threads.close)
             channel.on_order = threads.obey
             _serve(channel, tickets, threads.run, outbox)
         else:
-            executor = Executor(app, model, outbox)
+            executor = new_executor()
             signal.signal(signal.SIGUSR1, executor.on_soft_time_limit)
             _serve(channel, tickets, executor.run, outbox)
 

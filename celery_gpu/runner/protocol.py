@@ -5,8 +5,6 @@ takes a ticket just before it starts a call, so the worker can take back whateve
 and after a crash knows what had, with no help from the runner.
 """
 
-from __future__ import annotations
-
 import enum
 import io
 import pickle
@@ -126,7 +124,7 @@ class End(enum.IntEnum):
     SERVER_LOST = enum.auto()
 
 
-Outcome = tuple[End, Any, float]  # with the result's repr or a Failure, and the run time
+type Outcome = tuple[End, Any, float]  # with the result's repr or a Failure, and the run time
 
 
 class Memory(NamedTuple):

@@ -1,7 +1,5 @@
 """Calls on threads: for `concurrency`, and for a server that has to outlive any one task."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import logging
@@ -59,8 +57,10 @@ class _Thread:
 class Threads:
     """The worker sends no more calls than the model allows at once, so each starts at once."""
 
-    def __init__(self, app: Any, model: Any, outbox: Outbox, send: Callable[[object], None]) -> None:
-        self._app, self._model, self._outbox, self._send = app, model, outbox, send
+    def __init__(
+        self, new_executor: Callable[[], Executor], model: Any, outbox: Outbox, send: Callable[[object], None]
+    ) -> None:
+        self._new_executor, self._outbox, self._send = new_executor, outbox, send
         self._hosted = model if isinstance(model, Hosted) else None
         self._all: list[_Thread] = []
         self._idle: list[_Thread] = []
@@ -79,7 +79,7 @@ class Threads:
         if self._idle:
             thread = self._idle.pop()
         else:
-            thread = _Thread(lambda: Executor(self._app, self._model, self._outbox), self._idle.append)
+            thread = _Thread(self._new_executor, self._idle.append)
             self._all.append(thread)
         thread.executor.begin(call)
         busy = [each.executor for each in self._all if each.executor.ticket is not None]
@@ -111,7 +111,7 @@ class Threads:
                     continue
                 if error := executor.interrupt(order.soft):
                     _raise_in(thread.id, error)
-                ids = [item.request["id"] for item in executor.items]
+                ids = [item.id for item in executor.items]
             if self._hosted:
                 threading.Thread(
                     target=self._cut_off, args=[self._hosted, executor, order, ids], daemon=True

@@ -1,7 +1,5 @@
 """Making room: which residents give way to a load, and what that costs."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Why a queue waits, in words. Each sentence comes from the checks that the policy itself makes."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 
 from ..units import format_duration, format_size

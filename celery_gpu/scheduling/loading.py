@@ -1,7 +1,5 @@
 """Which model a device loads next, and when."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass

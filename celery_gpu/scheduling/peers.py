@@ -1,7 +1,5 @@
 """What workers tell each other. Times travel as durations, since clocks differ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

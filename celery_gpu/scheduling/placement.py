@@ -1,7 +1,5 @@
 """Choosing between devices, this worker's and its peers' alike."""
 
-from __future__ import annotations
-
 import heapq
 
 from .eviction import Room, make_room

@@ -1,7 +1,5 @@
 """Which queue a device runs next."""
 
-from __future__ import annotations
-
 import math
 
 from .eviction import may_preempt

@@ -1,7 +1,5 @@
 """The policy's one door: the worker reports events, and asks what to do."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the scheduler is told, and what it answers. Sizes are bytes and times are seconds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,4 +54,4 @@ class Evict:
     reason: str
 
 
-Decision = Run | Load | Evict
+type Decision = Run | Load | Evict

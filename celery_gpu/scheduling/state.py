@@ -1,7 +1,5 @@
 """What the policy knows: models, queues, devices and residents, its own and its peers'."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +8,8 @@ from typing import Literal
 from ..units import GIB
 from .specs import LaneSpec, ModelSpec, QueueKey
 
-Phase = Literal["loading", "idle", "running", "leaving"]
-Rank = tuple[float, float]  # a place among the lanes, then starving since when; lower goes first
+type Phase = Literal["loading", "idle", "running", "leaving"]
+type Rank = tuple[float, float]  # a place among the lanes, then starving since when; lower goes first
 
 RESCUE = -1.0  # the place of a starving queue whose turn has come
 LAST: Rank = (math.inf, math.inf)

@@ -1,7 +1,5 @@
 """What a device does unasked: unloading idle models, and loading ahead of demand."""
 
-from __future__ import annotations
-
 from ..units import format_duration
 from .eviction import make_room, worth
 from .specs import Evict, Load

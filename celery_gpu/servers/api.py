@@ -1,7 +1,5 @@
 """Asking a server, and saying what went wrong."""
 
-from __future__ import annotations
-
 import functools
 import json
 import ssl

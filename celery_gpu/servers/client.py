@@ -1,7 +1,5 @@
 """What a task gets as its model."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +10,7 @@ from ..errors import ServerError, ServerLost
 if TYPE_CHECKING:
     from .api import Api
 
-Json = Mapping[str, Any]
+type Json = Mapping[str, Any]
 
 
 class Server:

@@ -1,7 +1,5 @@
 """`llama_cpp()`, `ollama()`, `vllm()` and `comfyui()`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os
@@ -16,8 +14,10 @@ from ..model import GpuModel, gpu_model
 from ..units import parse_count
 from .client import ComfyUI, Server
 from .spec import Mode, Spec, Urls, is_this_host, parse_urls
+lazy from ..sizing import parse_context
+lazy from .resident import serving
 
-Path = str | os.PathLike[str]
+type Path = str | os.PathLike[str]
 
 _USUAL_PORTS = {"llama_cpp": 8080, "ollama": 11434, "vllm": 8000, "comfyui": 8188}
 # The flags that keep a server private and inside its reservation, and the option that sets each.
@@ -157,8 +157,6 @@ def _check_flags(kind: str, name: str, words: Sequence[str]) -> None:
 
 
 def _tokens(context: int | str) -> int:
-    from ..sizing import parse_context
-
     return parse_context(context)
 
 
@@ -187,8 +185,6 @@ def _declare(spec: Spec, options: dict[str, Any], traits: Traits, *, sizable: bo
 
     def serve(device: str) -> Iterator[Any]:
         kind = spec.open()
-        from .resident import serving
-
         with serving(kind) as resident:
             yield resident
 

@@ -1,7 +1,5 @@
 """The addresses behind one resident: how each is doing, and which one a task gets."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +15,7 @@ from .kinds.base import Kind, Probe
 STALE_AFTER = 30.0
 DEAD_AFTER = 60.0
 
-State = Literal["idle", "busy", "loading", "stale", "dead"]
+type State = Literal["idle", "busy", "loading", "stale", "dead"]
 _BEST_FIRST: tuple[State, ...] = ("busy", "idle", "loading", "stale", "dead")
 
 

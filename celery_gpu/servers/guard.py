@@ -4,8 +4,6 @@ Each user holds a shared lock, and whoever can then take it alone unloads. Besid
 which runs this module if its pipe closes with no goodbye.
 """
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import json

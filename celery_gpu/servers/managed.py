@@ -1,7 +1,5 @@
 """A server that the worker starts and stops."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shlex

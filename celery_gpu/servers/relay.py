@@ -4,8 +4,6 @@ Its requests pass through here so that, whatever client it uses, they can be cut
 to a healthy server, and kept inside the reservation.
 """
 
-from __future__ import annotations
-
 import json
 import selectors
 import socket

@@ -1,7 +1,5 @@
 """A server's model, as its runner holds it."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A server as it was declared."""
 
-from __future__ import annotations
-
 import importlib
 import ipaddress
 import re
@@ -16,8 +14,8 @@ from ..errors import ConfigurationError
 if TYPE_CHECKING:
     from .kinds.base import Kind
 
-Mode = Literal["managed", "attached", "remote"]
-Urls = str | Iterable[str]
+type Mode = Literal["managed", "attached", "remote"]
+type Urls = str | Iterable[str]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """One task's use of a server."""
 
-from __future__ import annotations
-
 import logging
 import socket
 import threading

@@ -1,7 +1,5 @@
 """Virtual time, and the resources that jobs share in it."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Callable

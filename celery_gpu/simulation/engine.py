@@ -1,7 +1,5 @@
 """A broker, workers and cards in miniature. Each worker asks a real `Scheduler` what to do."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import defaultdict, deque

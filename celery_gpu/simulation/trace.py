@@ -1,7 +1,5 @@
 """Reading a trace: a CSV file with one row per task."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math
@@ -11,16 +9,13 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
-from typing import TypeVar
+from datetime import UTC, datetime
 
 from ..errors import ConfigurationError, suggest
 from ..lanes import Lanes
 from ..scheduling import ModelSpec
 from ..units import parse_duration, parse_size
 from .engine import Request, SimulatedModel
-
-T = TypeVar("T")
 
 REQUIRED = ("at_s", "model", "run_s")
 OPTIONAL = ("lane", "vram", "load_s")
@@ -53,7 +48,7 @@ class _Row:
     line: int
     cells: dict[str, str]
 
-    def read(self, column: str, parse: Callable[[str, str], T]) -> T:
+    def read[T](self, column: str, parse: Callable[[str, str], T]) -> T:
         where = f"{column} on line {self.line}"
         if not self.cells.get(column):
             raise ConfigurationError(f"{where} is empty. Fill it in, or remove the row.")
@@ -205,4 +200,4 @@ def _timestamp(cell: str, where: str) -> float:
         raise ConfigurationError(
             f"{where} is {cell!r}, but the first row has a date. Write all as 2025-01-31T09:30:00."
         )
-    return date.replace(tzinfo=date.tzinfo or timezone.utc).timestamp()
+    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()

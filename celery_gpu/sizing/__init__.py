@@ -1,7 +1,5 @@
 """Where a model's files are, and how much memory it will need, from their headers alone."""
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -1,7 +1,5 @@
 """What a model's config.json says of its kind and shape."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from typing import Any
 from .result import Kind
 from .tensors import Tensor
 
-Config = Mapping[str, Any]
+type Config = Mapping[str, Any]
 
 _SPEECH = re.compile(
     r"whisper|wav2vec|hubert|wavlm|speech|audio|ForCTC|moonshine|parakeet|bark|^vits|musicgen|seamless|tts\b",

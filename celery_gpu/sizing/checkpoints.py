@@ -1,7 +1,5 @@
 """What PyTorch allocates for a transformers, sentence-transformers or diffusers model."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Number types, as people write them."""
 
-from __future__ import annotations
-
 import re
 
 from ..errors import SizingError, suggest

@@ -1,7 +1,5 @@
 """A model's files, read in pieces wherever they are."""
 
-from __future__ import annotations
-
 import json
 import os
 from abc import ABC, abstractmethod

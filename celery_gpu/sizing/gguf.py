@@ -1,7 +1,5 @@
 """GGUF headers. The `gguf` library needs the whole file at hand, and seconds for a large vocabulary."""
 
-from __future__ import annotations
-
 import math
 import struct
 from typing import Any

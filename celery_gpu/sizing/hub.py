@@ -1,7 +1,5 @@
 """The Hugging Face Hub, and its cache on this host."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Which of a folder's files get loaded. Folders often hold the same weights several times over."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections import defaultdict
@@ -14,7 +12,7 @@ from .folders import Folder
 
 PIPELINE = "model_index.json"
 
-Format = Literal["safetensors", "pytorch", "gguf"]
+type Format = Literal["safetensors", "pytorch", "gguf"]
 
 _SHARD = re.compile(r"-\d+-of-(\d+)(?=\.)")
 _STANDARD = re.compile(

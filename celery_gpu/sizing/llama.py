@@ -1,7 +1,5 @@
 """What llama.cpp allocates for a GGUF model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Whether this host has a model's files."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

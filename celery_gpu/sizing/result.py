@@ -1,14 +1,12 @@
 """What an estimate says."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ..units import MIB
 
-Kind = Literal["LLM", "embedding", "reranker", "image", "speech", "other"]
+type Kind = Literal["LLM", "embedding", "reranker", "image", "speech", "other"]
 
 WEIGHTS = "weights"
 KV_CACHE = "KV cache"

@@ -1,7 +1,5 @@
 """Telling a path from a Hugging Face repository."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The tensors that a safetensors or PyTorch file holds."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """The memory that a typical inference takes beside the weights. `width` is the bytes of one number."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .architecture import Config, Shape, number, section, shape_of

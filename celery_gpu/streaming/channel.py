@@ -4,8 +4,6 @@ An entry's id is <attempt>-<position>. So an entry sent twice is kept once, and 
 given up can't write into the next.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, NamedTuple

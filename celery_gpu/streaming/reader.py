@@ -1,26 +1,23 @@
 """Reading what a task yields."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy import asyncio
+lazy from concurrent.futures import ThreadPoolExecutor
+lazy from uuid import UUID
 
-from celery import states
+from celery import Celery, states
 from celery.exceptions import TaskRevokedError, TimeoutError
+lazy from celery.result import AsyncResult
 
 from ..errors import BrokerUnavailable, ConfigurationError, StreamLost, StreamRestarted
 from ..plugin import current_app
 from ..units import Duration, format_duration, parse_duration
 from .writer import recordings
-
-if TYPE_CHECKING:
-    from celery import Celery
-    from celery.result import AsyncResult
-
-    from .channel import Entry
+lazy from .channel import CHUNK, DONE, FAILED, OUTAGES, RETURNED, START, Channel, Entry, keeps_outcomes
 
 _CHECK_EVERY = 0.25
 _LONGEST_OUTAGE = 30.0
@@ -40,10 +37,6 @@ def stream(
     `timeout` is the longest wait for each chunk. If the task starts again after some chunks were given,
     `on_restart()` is called and the chunks start over; without it, StreamRestarted is raised.
     """
-    from uuid import UUID
-
-    from celery.result import AsyncResult
-
     task_id = task.id if isinstance(task, AsyncResult) else task
     if not isinstance(task_id, str | UUID) or not str(task_id).strip():
         raise ConfigurationError(
@@ -67,8 +60,6 @@ class Stream:
                 raise StreamLost(
                     f"The eager task {task_id} has no chunks: it does not yield, or ran long ago."
                 )
-            from .channel import Channel
-
             self._channel, self._backend = Channel(app, task_id), app.backend
 
     def __iter__(self) -> Iterator[Any]:
@@ -80,9 +71,6 @@ class Stream:
                     yield item
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
         # Its own thread: a few waiting readers would fill the loop's shared pool.
         thread, steps = ThreadPoolExecutor(1, "stream"), self._steps()
         try:
@@ -110,8 +98,6 @@ class Stream:
             if self._recording.error:
                 raise self._recording.error
             return
-        from .channel import OUTAGES
-
         reading = _Reading(self._channel, self._backend, self.task_id)
         heard = reached = time.monotonic()
         while not reading.over:
@@ -148,8 +134,6 @@ class _Reading:
         self._outcome: dict[str, Any] | None = None
 
     def step(self, wait: float) -> list[Any]:
-        from .channel import RETURNED, keeps_outcomes
-
         now = time.monotonic()
         returning = now - self._returned_at < _CHECK_EVERY  # its result is on the way
         due = returning or now - self._checked_at >= _CHECK_EVERY
@@ -168,8 +152,6 @@ class _Reading:
         return []
 
     def _take(self, entries: list[Entry]) -> list[Any]:
-        from .channel import CHUNK, DONE, FAILED, RETURNED, START
-
         items, backend = [], self._backend
         for self._last in entries:
             kind, payload = self._last.kind, self._last.payload
@@ -187,8 +169,6 @@ class _Reading:
         return items
 
     def _conclude(self, meta: dict[str, Any]) -> None:
-        from .channel import RETURNED
-
         self.over = True
         if meta["status"] != states.SUCCESS:
             result = meta["result"]

@@ -1,22 +1,21 @@
 """Running a task that yields."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from celery import signals
 from celery.exceptions import Ignore, Reject, TaskRevokedError
 
 from ..errors import ConfigurationError
+from ..plain import private_copy
 from ..task import GpuTask
-
-T = TypeVar("T")
+lazy from . import channel
+lazy from .channel import CHUNK, DONE, FAILED, OUTAGES, RETURNED, START, Channel, Entry, keeps_outcomes
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
         if len(recordings) > _EAGER_CALLS_KEPT:
             recordings.popitem(last=False)
     try:
-        value = _exhaust(generator, lambda chunk: recording.chunks.append(task.portable(chunk)))
+        value = _exhaust(generator, lambda chunk: recording.chunks.append(private_copy(task.portable(chunk))))
     except Exception as error:
         recording.error = error
         raise
@@ -86,16 +85,12 @@ def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
 
 class _Attempt:
     def __init__(self, task: Any) -> None:
-        from . import channel
-
         self._task, self._backend = task, task.app.backend
         self._channel = channel.Channel(task.app, task.request.id)
         self._entries: list[channel.Entry] = []
         self._next: int | None = 0
 
     def run(self, generator: Generator[Any, None, Any]) -> Any:
-        from .channel import CHUNK, DONE, FAILED, RETURNED, START
-
         task, backend = self._task, self._backend
         self._number = _outlasting(self._channel.begin)
         task.request.gpu_streams = True
@@ -117,17 +112,13 @@ class _Attempt:
 
     def _send(self, kind: str, payload: Any = b"") -> None:
         """If Redis has lost the earlier entries, they are sent again."""
-        from .channel import Entry
-
         self._entries.append(Entry(self._number, len(self._entries), kind, payload))
         while self._next is not None and self._next < len(self._entries):
             self._next = _outlasting(self._channel.append, self._entries[self._next])
 
 
-def _outlasting(call: Callable[..., T], *args: Any) -> T:
+def _outlasting[T](call: Callable[..., T], *args: Any) -> T:
     """Like a result, a chunk waits for Redis to come back."""
-    from .channel import OUTAGES
-
     while True:
         try:
             return call(*args)
@@ -137,8 +128,6 @@ def _outlasting(call: Callable[..., T], *args: Any) -> T:
 
 
 def _is_stored(task: Any, request: Any) -> bool:
-    from .channel import keeps_outcomes
-
     backend = task.app.backend
     ignored = task.ignore_result or getattr(request, "ignore_result", False)
     return not ignored and keeps_outcomes(backend) and task.backend.as_uri() == backend.as_uri()
@@ -158,8 +147,6 @@ def _announce(task: Any, request: Any, task_id: str, error: BaseException) -> No
     only_stored = request.id == task_id and not getattr(request, "gpu_streams", False)
     if request.is_eager or (only_stored and _is_stored(task, request)):
         return
-    from .channel import OUTAGES, Channel
-
     try:
         Channel(task.app, task_id).fail(_encode_error(task.app.backend, error))
     except ConfigurationError:

@@ -1,7 +1,5 @@
 """Make simulated cards in a test, and take memory on them in a loader or task."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A private Redis, simulated cards and real workers around one app."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys
@@ -11,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from celery import Celery, _state
+lazy from celery.app.utils import find_app
 
 from ..local import LocalProcess, LocalRedis
 from .cards import SimulatedCards
 from .environment import Env, private_state, redirected, using
-
-if TYPE_CHECKING:
-    from celery import Celery
 
 # Flags given later win. Mingling alone would add a second to every start.
 _WORKER_FLAGS = ("--loglevel=INFO", "--concurrency=1", "--without-mingle", "--without-gossip")
@@ -45,8 +43,6 @@ class Worker(LocalProcess):
         self.wait_for(ready, "becoming ready", timeout)
 
     def _answers(self) -> bool:
-        from celery import Celery
-
         with Celery(
             set_as_current=False, fixups=[]
         ) as app:  # not the app itself, which may never be imported here
@@ -100,9 +96,6 @@ class Cluster:
     @cached_property
     def app(self) -> Celery:
         """The app, imported in this process, for sending tasks and commands. It becomes the current app."""
-        from celery import _state
-        from celery.app.utils import find_app
-
         state: Any = _state
         self._stack.callback(state._set_current_app, state._tls.current_app)
         self._stack.callback(state.set_default_app, state.default_app)

@@ -1,7 +1,5 @@
 """Point this process, and the apps that it has imported already, at a test's own broker and cards."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
@@ -11,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from celery import _state
+lazy from kombu import pools
 
 from ..devices import selection, simulated
 from ..plugin import Plugin, installed
 from .cards import SimulatedCards
 
-Env = Mapping[str, str | None]  # None unsets a variable
+type Env = Mapping[str, str | None]  # None unsets a variable
 
 
 def using(cards: SimulatedCards) -> Env:
@@ -55,8 +54,6 @@ def _switch_to(values: Env) -> None:
 
 def _disconnect_apps() -> None:
     """Make every app connect anew on next use. Celery has no public way to change an app's broker."""
-    from kombu import pools
-
     state: Any = _state
     for app in list(state._get_active_apps()):
         if consumer := getattr(app._backend, "result_consumer", None):

@@ -1,7 +1,5 @@
 """The pytest plugin, which is active wherever celery_gpu is installed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -64,7 +62,7 @@ def _clusters(config: pytest.Config) -> Iterator[Callable[..., Cluster]]:
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any]:
     """Show the workers' logs under a failure."""
     report = (yield).get_result()
     if report.failed:

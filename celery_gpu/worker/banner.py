@@ -1,7 +1,5 @@
 """What a worker says about GPU work when it starts."""
 
-from __future__ import annotations
-
 import difflib
 import logging
 from collections.abc import Iterable

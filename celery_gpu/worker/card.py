@@ -1,7 +1,5 @@
 """One device as the worker runs it: its readings, its residents and its health."""
 
-from __future__ import annotations
-
 import logging
 import time
 from typing import TYPE_CHECKING

@@ -1,7 +1,5 @@
 """What this worker makes of each model: how much memory, on how many devices, and on which."""
 
-from __future__ import annotations
-
 import logging
 import time
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ from ..scheduling import ModelSpec, QueueKey
 from ..units import MIB, format_size
 from .card import Card
 from .measurements import Measurements
+lazy from ..sizing import locate
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -175,8 +174,6 @@ class Catalog:
 
     def _locate(self, listing: Listing) -> None:
         if files := listing.model.files_of(listing.variant):
-            from ..sizing import locate
-
             try:
                 found = locate(files)
             except GpuError as error:

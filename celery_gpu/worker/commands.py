@@ -3,8 +3,6 @@
 Those two commands import this to learn the names, so the worker's code is imported on use.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """What an operator can tell a running worker. Each runs on the GPU thread, and says what it did."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigurationError

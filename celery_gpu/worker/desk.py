@@ -1,7 +1,5 @@
 """A message's way through the worker: from a claim to a job, and from a job to its end."""
 
-from __future__ import annotations
-
 import logging
 import time
 import uuid

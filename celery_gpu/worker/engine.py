@@ -1,7 +1,5 @@
 """The GPU thread: events in, the scheduler's decisions out."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math

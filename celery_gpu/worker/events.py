@@ -1,7 +1,5 @@
 """Task events from the GPU thread, which can't share Celery's connection."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from typing import Any

@@ -1,7 +1,5 @@
 """Evicting: ending a runner, or putting it to sleep, and seeing its memory come back."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable
@@ -93,12 +91,13 @@ class Evictions:
         engine, phase = self._engine, resident.phase
         if phase != "leaving":
             self._mark_leaving(resident)
+            runner = resident.runner
             logger.error(
-                "The runner of %s on %s ended unexpectedly: %s.",
-                resident.name,
-                resident.where,
-                resident.runner.fate,
-            )
+                "The runner of %s on %s ended unexpectedly: %s.%s",
+                resident.name, resident.where, runner.fate, runner.stack and f"\n{runner.stack}",
+            )  # fmt: skip
+            if runner.pid:
+                engine.recorder.crashed(resident, runner.fate)
             if phase == "loading":
                 engine.loads.died_loading(resident)
             elif phase == "ready":

@@ -1,7 +1,5 @@
 """Storing the failures that the worker decides on. On a thread, since users' handlers may be slow."""
 
-from __future__ import annotations
-
 import logging
 import queue
 import threading

@@ -1,7 +1,5 @@
 """What this worker and the others know of each other."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """GPU tasks that reach Celery's own consumer: from a bare lane, the default queue or a user's route."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable
@@ -14,7 +12,8 @@ from ..errors import ConfigurationError, NotInstalled
 from ..intake import for_sending
 from ..lanes import queue_name
 from ..plugin import installed, plugin_for
-from ..routing import choose
+from ..routing import choose, declared_for, with_inherited
+from ..task import TaskOptions
 from .desk import exception_info
 from .job import decode
 
@@ -31,10 +30,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None
     def forward(message: Any, _: Any, ack: Any, reject: Any, callbacks: Any) -> None:
         fields, body = decode(message)
         try:
-            chosen = choose(
-                plugin_for(app).settings.lanes, task.gpu, message.properties, message.headers,
-                message.delivery_info.get("routing_key"),
-            )  # fmt: skip
+            chosen = _choose(app, declared_for(task, body[0]), message)
         except ConfigurationError as error:
             request: Any = Request(
                 message, on_ack=ack, on_reject=reject, app=app, task=task, hostname=consumer.hostname,
@@ -69,8 +65,23 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None
     return forward
 
 
+def _choose(app: Any, task: TaskOptions, message: Any) -> dict[str, Any]:
+    given, queue = message.headers, message.delivery_info.get("routing_key")
+    inherited = {
+        name: choice
+        for name, choice in given.get(headers.INHERITED, {}).items()
+        if f"gpu_{name}" not in given
+    }
+    options = with_inherited(app, task, {**message.properties, "queue": queue, headers.INHERITED: inherited})
+    return choose(plugin_for(app).settings.lanes, task, options, given, queue)
+
+
 def _publish(app: Any, message: Any, target: str, chosen: dict[str, Any]) -> None:
-    kept = {name: value for name, value in message.headers.items() if name != "compression"}
+    kept = {
+        name: value
+        for name, value in message.headers.items()
+        if name not in ("compression", headers.INHERITED)
+    }
     with app.producer_or_acquire() as producer:
         for_sending(producer, plugin_for(app).settings).publish(
             message.body,

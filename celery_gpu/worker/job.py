@@ -1,10 +1,7 @@
 """A claimed message, as a Celery request."""
 
-from __future__ import annotations
-
 import functools
 import pickle
-import re
 from typing import TYPE_CHECKING, Any
 
 from celery.app.task import Context
@@ -27,13 +24,19 @@ else:
 
 
 # Any other header, such as a tenant's, may decide what a task does, so it must be the same across a batch.
-_STANDARD = frozenset(
+_PER_CALL = frozenset(
     {*dir(Context), "lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"}
-    | {headers.LANE, headers.MODEL, headers.PROJECT, headers.SENT_AT, headers.DEVICE}
-)
-_PER_CALL = re.compile(
-    r"^(gpu_|x-(death|first|last|deliver|acquired|datadog)|__|headers$)|trace|baggage|sentry|span|newrelic|(correlation|request).?id",
-    re.I,
+    - {"headers"}
+    | {*headers.PLACEMENT, headers.SENT_AT, headers.INHERITED}
+    # RabbitMQ's
+    | {"x-death", "x-delivery-count", "x-acquired-count"}
+    | {f"x-{end}-death-{part}" for end in ("first", "last") for part in ("exchange", "queue", "reason")}
+    # Tracing and log correlation
+    | {"traceparent", "tracestate", "baggage", "sentry-trace", "sentry-task-enqueued-time", "newrelic", "b3"}
+    | {f"x-datadog-{part}" for part in ("trace-id", "parent-id", "sampling-priority", "origin", "tags")}
+    | {f"x-b3-{part}" for part in ("traceid", "spanid", "parentspanid", "sampled", "flags")}
+    | {"uber-trace-id", "x-amzn-trace-id", "elasticapm", "__django_structlog__"}
+    | {"request_id", "x-request-id", "correlation-id", "x-correlation-id"}
 )
 
 
@@ -115,17 +118,23 @@ class Job(_Request):  # type: ignore[misc]
             return self
         try:
             _, args, kwargs = self.task.split_item(self.args, self.kwargs)
-            request = self.request_dict
-            own = [
-                (name, request[name])
-                for name in sorted(request.keys() - _STANDARD)
-                if not _PER_CALL.search(name)
-            ]
+            own = _custom_headers(self.request_dict)
             # Pickled, since 1, 1.0 and True are equal, and lists can't be hashed.
             shared = pickle.dumps((*args, sorted(kwargs.items()), own)) if args or kwargs or own else b""
         except Exception:
             return self
         return self.task.name, shared, self.limits
+
+
+def _custom_headers(fields: dict[str, Any]) -> list[tuple[str, Any]]:
+    own = [
+        (name, fields[name]) for name in sorted(fields.keys() - _PER_CALL) if name.lower() not in _PER_CALL
+    ]
+    # Sentry and Datadog repeat theirs in a header named "headers".
+    return [
+        (name, _custom_headers(value) if name == "headers" and isinstance(value, dict) else value)
+        for name, value in own
+    ]
 
 
 def decode(message: Any) -> tuple[dict[str, Any], Any]:

@@ -1,7 +1,5 @@
 """This worker in the ledger's line: waiting for memory that others hold, and giving way to those who wait."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Loading: from a decision, or a turn in the ledger's line, to a model that is ready or has failed."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import time

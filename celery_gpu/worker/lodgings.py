@@ -4,8 +4,6 @@ Each gets its memory by waiting in the ledger's line, as another worker would, a
 of its own, for which that memory is the whole device.
 """
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING

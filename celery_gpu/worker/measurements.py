@@ -1,7 +1,5 @@
 """What has been measured of each model, kept across restarts for each type of device."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging
@@ -85,6 +83,6 @@ class Measurements:
     def _read(self) -> dict[str, Any]:
         try:
             data = json.loads(self._path.read_bytes())
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return {}
         return data if isinstance(data, dict) and data.get("format") == FORMAT else {}

@@ -1,7 +1,5 @@
 """A worker's part of the answer to "why is my task waiting?"."""
 
-from __future__ import annotations
-
 import math
 import time
 from typing import TYPE_CHECKING

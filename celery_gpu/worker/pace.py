@@ -1,7 +1,5 @@
 """How long each kind of call takes, and so how many to claim at once."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 CHUNK = 0.005  # seconds of short calls sent together; a runner has two chunks at most

@@ -1,7 +1,5 @@
 """The queues that this worker serves, and what the schedulers are told of their depths."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Where the GPU thread notes what has happened: a tuple for each task, added up later in bulk."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import time
@@ -10,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import headers
-from ..activity import Activity, ModelActivity, Span
+from ..activity import Activity, Crashes, ModelActivity, Span
 from ..history.location import locate
 from ..history.rows import Attempts, Load, brief, without_arguments
 from ..history.sink import Plan, Sink
@@ -19,12 +17,14 @@ from .job import Job
 from .resident import Resident
 from .tally import Tally
 from .timeline import Timeline, stretches
+lazy from .scrapes import serve
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 _FOLD_AT = 1024  # attempts, so that adding them up holds the GPU thread for about a millisecond
 _FOLD_AFTER = 0.5
+_SHOW_CRASHES_FOR = 3600.0
 _ALIKE = operator.itemgetter(0, 1, 2)
 
 
@@ -37,6 +37,7 @@ class Recorder:
         self._tallies: dict[QueueKey, Tally] = {}
         self._timelines: defaultdict[str, Timeline] = defaultdict(Timeline)
         self._models: dict[tuple[str, str], ModelActivity] = {}
+        self._crashes: dict[tuple[str, str], Crashes] = {}
         self._fold_is_due = False
         self._history: Sink | None = None
         self._stop_serving: Callable[[], None] | None = None
@@ -46,15 +47,10 @@ class Recorder:
             plan = Plan(location, engine.hostname, settings.history_ttl, settings.history_max_rows)
             self._history = Sink(plan)
         if settings.metrics_port:
-            from .scrapes import serve
-
             self._stop_serving = serve(engine)
 
     def attempt(self, job: Job, state: str, error: str = "") -> None:
-        """A job has ended here: SUCCESS, FAILURE, RETRY, REVOKED, IGNORED, REJECTED, REQUEUED or PREEMPTED.
-
-        `job.flight` is None if it never started.
-        """
+        """A job has ended here, in one of the history's states. `job.flight` is None if it never started."""
         self.counts["preemptions" if state == "PREEMPTED" else "tasks"] += 1
         request, flight = job.request_dict, job.flight
         queued = request.get(headers.SENT_AT)
@@ -103,6 +99,19 @@ class Recorder:
         self.counts["out_of_memory"] += 1
         self._model(resident)["out_of_memory"] += 1
 
+    def crashed(self, resident: Resident, cause: str) -> None:
+        self.counts["crashes"] += 1
+        model = self._model(resident)
+        model["crashes"] += 1
+        self._crashes[resident.card.id, resident.name] = Crashes(
+            model=resident.name, count=model["crashes"], last_at=time.time(), cause=cause
+        )
+
+    def crashes_on(self, device: str) -> list[Crashes]:
+        """Of the models whose runners have crashed there lately."""
+        since = time.time() - _SHOW_CRASHES_FOR
+        return [each for (on, _), each in self._crashes.items() if on == device and each["last_at"] > since]
+
     def close(self) -> None:
         """Called last."""
         self._fold()
@@ -145,6 +154,7 @@ class Recorder:
                 load_seconds=0.0,
                 evictions=0,
                 out_of_memory=0,
+                crashes=0,
             ),
         )
 
@@ -191,8 +201,8 @@ class Recorder:
             calls.pop(self._last_ticket, None)  # its first items were counted before
             self._last_ticket = tickets[-1]
             waits = [start + to_wall - sent for start, sent in zip(starts, queued, strict=True) if sent]
-            runs = list(map(operator.sub, ends, starts))
-            gpu_seconds = sum(map(operator.truediv, runs, sizes)) * gpus
+            runs = list(map(operator.sub, ends, starts, strict=False))
+            gpu_seconds = sum(map(operator.truediv, runs, sizes, strict=False)) * gpus
             self._tallies[key].ran(now, waits, runs, list(calls.values()), gpu_seconds)
             for (start, end, count), card in itertools.product(stretches(starts, ends), resident.cards):
                 self._timelines[card.id].add(

@@ -1,7 +1,5 @@
 """What becomes of a task that doesn't simply return: crashes, time limits, revokes and lack of memory."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import signal
@@ -85,7 +83,7 @@ class Recovery:
     ) -> None:
         job = flight.jobs[0]
         if len(flight.jobs) > 1 or not alone:
-            self._desk.requeue(flight.jobs, {headers.ALONE: _AFTER_A_CRASH}, error=cause)
+            self._desk.requeue(flight.jobs, {headers.ALONE: _AFTER_A_CRASH}, "CRASHED", cause)
             return
         # A task that crashes alone was also the cause of the crash that it shared.
         crashes = 1 + (job.mark(headers.CRASHES) or job.marks.get(headers.ALONE) == _AFTER_A_CRASH)
@@ -95,9 +93,9 @@ class Recovery:
         if job.task.retry_on_worker_lost:
             self._desk.conclude(job, "RETRY", lambda: job.on_failure(exception_info(error)), str(error))
         elif crashes < self._engine.settings.max_crashes and not job.acknowledged:
-            self._desk.requeue([job], {headers.CRASHES: crashes}, error=str(error))
+            self._desk.requeue([job], {headers.CRASHES: crashes}, "CRASHED", str(error))
         else:
-            self._desk.give_up(job, error, str(error))
+            self._desk.give_up(job, error, str(error), flight.resident.runner.stack)
 
     def server_died(self, resident: Resident, detail: str) -> None:
         if resident.phase == "ready":

@@ -1,12 +1,11 @@
 """A worker's part of the status snapshot."""
 
-from __future__ import annotations
-
 import heapq
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..activity import Crashes
 from ..scheduling import QueueKey
 from ..snapshot import DeviceStatus, KnownModel, ModelStatus, TaskStatus, WorkerStatus
 from .card import Card
@@ -34,7 +33,9 @@ def report(engine: Engine, *, models: bool = True) -> WorkerStatus:
         "labels": sorted(engine.settings.labels),
         "queues": sorted(queues.selection.include),
         "devices": [
-            _device(card, now) for card in engine.all_cards if card.id in engine.cards or card.tenants
+            _device(card, engine.recorder.crashes_on(card.id), now)
+            for card in engine.all_cards
+            if card.id in engine.cards or card.tenants
         ],
         "models": [_known(engine, each) for each in engine.catalog.listings.values() if _is_real(each)]
         if models
@@ -43,7 +44,8 @@ def report(engine: Engine, *, models: bool = True) -> WorkerStatus:
             queues.name(key): reason for key, reason in reasons(engine, _most_urgent(engine)).items()
         },
         "counts": {
-            name: counts[name] for name in ("tasks", "loads", "evictions", "preemptions", "out_of_memory")
+            name: counts[name]
+            for name in ("tasks", "loads", "evictions", "preemptions", "out_of_memory", "crashes")
         },
         "activity": engine.recorder.activity(),
     }
@@ -118,7 +120,7 @@ def reasons(engine: Engine, keys: Sequence[QueueKey]) -> dict[QueueKey, str]:
     return found
 
 
-def _device(card: Card, now: float) -> DeviceStatus:
+def _device(card: Card, crashes: list[Crashes], now: float) -> DeviceStatus:
     if now - card.surveyed_at > 0.05:
         card.refresh()
     device, survey = card.device, card.survey
@@ -150,6 +152,7 @@ def _device(card: Card, now: float) -> DeviceStatus:
             }
             for name, breaker in card.model_breakers.items()
         ],
+        "crashes": crashes,
         "reservations": [
             {"label": each.label, "size": each.size, "pid": each.pid or None} for each in others
         ],

@@ -1,7 +1,5 @@
 """What a runner reports: outcomes, times and memory."""
 
-from __future__ import annotations
-
 import logging
 import time
 from typing import TYPE_CHECKING

@@ -1,7 +1,5 @@
 """A model on its devices, from the decision to load it until its memory is back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol

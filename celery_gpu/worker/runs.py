@@ -1,7 +1,5 @@
 """Running tasks: claiming, grouping into calls, keeping runners fed, and time limits."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math

@@ -1,7 +1,5 @@
 """The worker's own /metrics, for deployments without Flower."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

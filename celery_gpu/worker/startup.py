@@ -1,7 +1,5 @@
 """Checks before a worker starts, and what it makes of -Q and -X."""
 
-from __future__ import annotations
-
 import importlib.util
 import logging
 import weakref

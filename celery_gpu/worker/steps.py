@@ -1,7 +1,5 @@
 """The bootsteps that run the GPU thread beside Celery's own pool."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys

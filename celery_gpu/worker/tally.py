@@ -1,7 +1,5 @@
 """The figures of one lane and model. They are added a column at a time, which is what keeps them cheap."""
 
-from __future__ import annotations
-
 import bisect
 import copy
 import itertools

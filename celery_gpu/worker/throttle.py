@@ -1,7 +1,5 @@
 """Celery's per-worker rate limits, with the waiting done in the broker."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """One device's loads, runs and evictions of the last minutes, in bounded space."""
 
-from __future__ import annotations
-
 from ..activity import WINDOW, Span
 
 MOST_SPANS = 240

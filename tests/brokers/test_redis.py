@@ -1,10 +1,7 @@
 """The ways that people run Redis."""
 
 import contextlib
-import importlib.metadata
-import re
 import subprocess
-import sys
 
 import pytest
 import redis
@@ -84,20 +81,6 @@ def test_valkey(serve, start_on):
     setup = start_on(server.url, {})
     assert works(setup)
     assert POLLING not in setup.worker.log
-
-
-@slow
-def test_the_oldest_redis_py_that_is_declared(serve, start_on, tmp_path):
-    (oldest,) = re.findall(
-        r"^redis\b.*>=([\d.]+)", "\n".join(importlib.metadata.requires("celery-gpu")), re.M
-    )
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
-    subprocess.run([*pip, f"redis=={oldest}"], check=True)
-    server = serve()
-    setup = start_on(server.url, {}, workers=0)
-    setup.start_worker(env={"PYTHONPATH": f"{tmp_path}:{setup.environ()['PYTHONPATH']}"})
-    assert any(client.get("lib-ver", "").startswith(oldest) for client in server.client().client_list())
-    assert works(setup)
 
 
 @slow

@@ -34,7 +34,7 @@ class Step:
     retries: int = 0
     countdown: float = 0.0
     deadly: bool = False  # kills its runner every time, so it must end as a dead letter
-    after: list["Step"] = field(default_factory=list)
+    after: list[Step] = field(default_factory=list)
     joins: bool = False  # a chord's body
 
     @property

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import threading
 
 import psutil
@@ -8,9 +9,10 @@ from celery_gpu.intake import open_store
 from celery_gpu.plugin import plugin_for
 from celery_gpu.testing import wait_until
 
-from ..apps.journal import notes
+from ..apps.journal import flag, notes
 
 LANES = ("-Q", "realtime,interactive,batch,celery")
+_gates = itertools.count()
 
 
 def get(result, **options):
@@ -19,6 +21,31 @@ def get(result, **options):
 
 def all_of(results):
     return [get(result, propagate=False) for result in results]
+
+
+class Together:
+    """Queues signatures behind the app's `hold` task, so that they are claimed at once."""
+
+    def __init__(self, setup, signatures):
+        gate = f"gate-{next(_gates)}"
+        self._before = {event: len(notes(event)) for event in ("batch", "step")}
+        setup.tasks.hold.delay(gate)
+        wait_until(lambda: notes("holding", gate=gate))
+        self.results = [signature.delay() for signature in signatures]
+        self.ids = [result.id for result in self.results]
+        flag(gate).touch()
+
+    @property
+    def values(self):
+        return all_of(self.results)
+
+    @property
+    def batches(self):
+        return [each["words"] for each in notes("batch")[self._before["batch"] :]]
+
+    @property
+    def steps(self):
+        return [(each["name"], each.get("word")) for each in notes("step")[self._before["step"] :]]
 
 
 def started(word, times=1):

@@ -1,7 +1,7 @@
 """What Celery users rely on works for GPU tasks."""
 
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 from celery import Celery, chain, chord, group
@@ -95,9 +95,7 @@ def test_a_countdown_waits_in_the_broker_and_holds_nothing_up(setup, lab):
 
 
 def test_an_expired_task_is_revoked_and_loads_nothing(lab):
-    result = lab.do.apply_async(
-        ["stale"], model="c", expires=datetime.now(timezone.utc) - timedelta(seconds=1)
-    )
+    result = lab.do.apply_async(["stale"], model="c", expires=datetime.now(UTC) - timedelta(seconds=1))
     with pytest.raises(TaskRevokedError):
         get(result)
     assert not notes("loading", model="c")

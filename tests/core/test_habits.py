@@ -1,5 +1,6 @@
 """The other ways that people write and send tasks."""
 
+import pickle
 import signal
 
 import pytest
@@ -84,12 +85,23 @@ def test_a_task_can_terminate_its_own_children(setup):
     assert get(setup.tasks.fork.delay()) == -signal.SIGTERM
 
 
+def too_deep_for_pickle():
+    """JSON takes less of the stack for each level, so it can still carry this."""
+    deep, fits = [], True
+    while fits:
+        try:
+            pickle.dumps(deep)
+        except RecursionError:
+            fits = False
+        for _ in range(2000):
+            deep = [deep]
+    return deep
+
+
 def test_time_limits_may_be_text_and_bad_messages_do_not_stop_the_worker(setup):
     with pytest.raises(TimeLimitExceeded):
         get(setup.tasks.hold.apply_async(["never"], time_limit="200ms"))
-    deep = []
-    for _ in range(600):
-        deep = [deep]
+    deep = too_deep_for_pickle()
     with Celery(set_as_current=False) as stranger:
         bad = [stranger.send_task("join", queue="batch.wrapped", time_limit="soon")]
         bad.append(stranger.send_task("hold", [deep], queue="batch.wrapped", argsrepr="deep"))

@@ -96,7 +96,7 @@ def test_a_search_is_answered_while_a_reindex_waits_in_its_lane(example):
     assert web.put("/index", json=texts).status_code == 202
     wait_until(lambda: search("kitten")["indexed"], PATIENCE)
 
-    texts += ["The volcano erupted at dawn.", *(f"Parcel {n} has left the depot. " * 4 for n in range(600))]
+    texts += ["The volcano erupted at dawn.", *(f"Parcel {n} has left the depot. " * 4 for n in range(2997))]
     web.put("/index", json=texts)
     redis = example.cluster.redis.client()
     wait_until(lambda: redis.llen("batch.all-MiniLM-L6-v2") > 100, 60)
@@ -106,6 +106,7 @@ def test_a_search_is_answered_while_a_reindex_waits_in_its_lane(example):
     wait_until(lambda: not redis.llen("batch.all-MiniLM-L6-v2") and search("lava")["indexed"] > 2, PATIENCE)
     assert search("lava") == {"indexed": len(texts), "hits": [texts[2]]}
     assert example.loads() == ["all-MiniLM-L6-v2"]
+    assert "ended unexpectedly" not in example.worker.log
 
 
 def test_django_reviews_are_rated_by_a_worker(example, monkeypatch):

@@ -82,8 +82,13 @@ def test_other_commands_import_only_the_hook():
 
 
 def test_the_gpu_command_works_without_flower():
-    code = "import sys; sys.modules['flower'] = None; from celery.bin.celery import celery as c; "
-    code += "print(c.commands['gpu'].help)"
+    code = """if True:
+        import sys, importlib.metadata as metadata
+        stock, sys.modules["flower"] = metadata.entry_points, None
+        metadata.entry_points = lambda **k: [each for each in stock(**k) if each.name != "flower"]
+        from celery.bin.celery import celery
+        print(celery.commands["gpu"].help)
+    """
     assert "GPU workers" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 

@@ -1,6 +1,7 @@
 """Models and tasks that put real memory on a card. PyTorch is imported only where it is used."""
 
 import contextlib
+import math
 import os
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from celery import Celery
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
+from celery_gpu.testing import allocate
 
 REHEARSAL = bool(os.environ.get("GPU_TESTS_REHEARSAL"))
 CARD_MIB = int(os.environ.get("GPU_TESTS_CARD_MIB", 1024))
@@ -53,14 +55,21 @@ class Model:
         self.name, self.device, count = name, device, max(1, mib(share))
         with noting_errors():
             if REHEARSAL:
-                from celery_gpu.testing import allocate
-
                 self.memory, count = allocate(f"{count}MiB"), 2
             self.layers = random_layer(name).to(device).expand(count, -1, -1).contiguous()
 
     def answer(self, seed):
         with noting_errors():
             return forward(self.name, self.layers.mean(0), seed)
+
+    def pick(self, row):
+        """A row that isn't there is a device-side assert."""
+        import torch
+
+        with noting_errors():
+            if REHEARSAL and row:
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            return len(self.layers[torch.tensor([row], device=self.device), 0].tolist())
 
 
 def forward(name, layer, seed):
@@ -122,12 +131,42 @@ def overreach_together(model, seeds):
 
 @gpu_task(name="index_out_of_range", model="small")
 def index_out_of_range(model):
+    return model.pick(10**6)
+
+
+@gpu_task(name="index_together", model="small", batch_size=4, batch_wait=2)
+def index_together(model, rows):
+    return [model.pick(row) for row in rows]
+
+
+@gpu_task(name="index_and_retry", model="small", bind=True)
+def index_and_retry(task, model):
+    try:
+        return model.pick(0 if task.request.retries else 10**6)
+    except RuntimeError as error:
+        raise task.retry(exc=error, countdown=0) from error
+
+
+@gpu_task(name="attend", model="small", batch_size=8, batch_wait=2)
+def attend(model, shares):
+    """Pads every input to the longest, whose attention scores take that share of the card."""
     import torch
 
     with noting_errors():
         if REHEARSAL:
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        return model.layers[torch.tensor([10**6], device=model.device)].sum().item()
+            allocate(f"{max(1, mib(max(shares) * len(shares)))}MiB").free()
+            return [1.0] * len(shares)
+        length = max(8, math.isqrt(mib(max(shares)) * 2**20 // 4))
+        tokens = torch.ones(len(shares), length, 4, device=model.device)
+        return torch.bmm(tokens, tokens.mT)[:, -1, -1] / 4
+
+
+@gpu_task(name="allocator", model="small")
+def allocator(model):
+    """MiB that PyTorch has in use, and that it holds."""
+    import torch
+
+    return [torch.cuda.memory_allocated() >> 20, torch.cuda.memory_reserved() >> 20]
 
 
 @gpu_task(name="spin", model="small")

@@ -14,8 +14,20 @@ from celery_gpu.devices import discover
 from celery_gpu.testing import SimulatedCards, wait_until
 from celery_gpu.units import MIB
 
+from ..core.support import LANES
+from .report import KEY, Report
+
 REHEARSAL = bool(os.environ.get("GPU_TESTS_REHEARSAL"))
 NOISE_MIB = 64  # less than any context
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-report", default="gpu-report.md", help="the file to write the report to")
+
+
+def pytest_configure(config):
+    config.stash[KEY] = Report(config.getoption("gpu_report"))
+    config.pluginmanager.register(config.stash[KEY])
 
 
 class Card:
@@ -35,29 +47,36 @@ class Card:
     def empty(self):
         return self.used_mib < (1 if REHEARSAL else NOISE_MIB)
 
+    @property
+    def env(self):
+        """For a worker that has the whole card."""
+        if REHEARSAL:
+            return {**self.device.env, "CELERY_GPU_DEVICES": self.setting}
+        return {"CELERY_GPU_DEVICES": self.device.uuid}  # the worker, not the test, has to pin its runners
+
     def wait_until_empty(self):
         wait_until(lambda: self.empty, 20, "the driver to report the memory free")
 
 
 @pytest.fixture(scope="session")
-def card(tmp_path_factory):
+def card(tmp_path_factory, pytestconfig):
     if not REHEARSAL and not discover("auto", lanes_named=False):
         pytest.skip("needs an NVIDIA GPU, and this machine shows none")
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch: pip install torch")
-    if REHEARSAL:
-        return Card(SimulatedCards(tmp_path_factory.mktemp("cards"), "1GiB").setting)
     # In a child, since this process must hold no context.
-    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.version.cuda)"]).returncode:
+    has_cuda = [sys.executable, "-c", "import torch; exit(not torch.version.cuda)"]
+    if not REHEARSAL and subprocess.run(has_cuda).returncode:
         pytest.skip("needs a build of PyTorch with CUDA")
-    return Card("auto")
+    found = Card(SimulatedCards(tmp_path_factory.mktemp("cards"), "8GiB").setting if REHEARSAL else "auto")
+    pytestconfig.stash[KEY].device = f"{found.device.name} ({found.mib} MiB free)"
+    return found
 
 
-@pytest.fixture(scope="session")
-def tasks(card):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GPU_TESTS_CARD_MIB", str(card.mib))
-        return importlib.import_module(f"{__package__}.app")
+@pytest.fixture(scope="module")
+def host(card):
+    card.wait_until_empty()
+    return {"cards": (), "env": card.env}
 
 
 @pytest.fixture
@@ -69,33 +88,19 @@ def errors(tmp_path):
 
 
 @pytest.fixture
-def start(gpu_cluster, card, tasks, errors):
+def start(launch, card, errors):
     """Starts a worker that has the whole card."""
 
     def start_worker(preload="torch"):
         card.wait_until_empty()
-        env = {
-            **card.device.env,
-            "CELERY_GPU_DEVICES": card.setting,
-            "CELERY_GPU_PRELOAD_IMPORTS": preload,
-            "GPU_TESTS_CARD_MIB": str(card.mib),
-            "GPU_TESTS_ERRORS": str(errors),
-        }
-        if not REHEARSAL:
-            # The worker, not the test, has to pin its runners.
-            env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
-            env["CELERY_GPU_DEVICES"] = card.device.uuid
-        return gpu_cluster(tasks.__name__, cards=(), env=env).start_worker("-Q", "realtime,interactive,batch")
+        env = {"CELERY_GPU_PRELOAD_IMPORTS": preload, "GPU_TESTS_ERRORS": str(errors)}
+        return launch(f"{__package__}.app", *LANES, cards=(), env=card.env | env)
 
-    return start_worker
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPU_TESTS_CARD_MIB", str(card.mib))
+        yield start_worker
 
 
 @pytest.fixture
-def report(capsys, card):
-    """Prints figures whether or not pytest captures output."""
-
-    def show(title, lines):
-        with capsys.disabled():
-            print(f"\n{title}, on {card.device.name}:", *lines, sep="\n  ")
-
-    return show
+def report(pytestconfig):
+    return pytestconfig.stash[KEY].add_figures

@@ -1,4 +1,4 @@
-"""These print what things cost on this card. No time is asserted."""
+"""These report what things cost on this card. No time is asserted."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ import time
 import pytest
 
 
-def test_the_cost_of_a_context_is_printed(card, report):
+def test_the_cost_of_a_context_is_reported(card, report):
     card.wait_until_empty()
     command = [sys.executable, "-m", f"{__package__}.context_cost", card.setting]
     steps = json.loads(subprocess.check_output(command, timeout=60))
@@ -20,8 +20,8 @@ def test_the_cost_of_a_context_is_printed(card, report):
 
 
 @pytest.mark.parametrize("preload", ["torch", None], ids=["torch preloaded", "by default"])
-def test_the_cost_of_a_runners_start_is_printed(start, tasks, card, report, preload):
-    start(preload)
+def test_the_cost_of_a_runners_start_is_reported(start, card, report, preload):
+    tasks = start(preload).tasks
     lines, runners = [], set()
     for number in range(1, 5):
         sent = time.time()

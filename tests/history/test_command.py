@@ -73,7 +73,7 @@ def test_filters_take_words_as_people_type_them(run, filled):
 def test_totals_cover_every_match_and_not_only_the_rows_listed(run, filled):
     found = as_json(run("-n", "1", "--json"))
     assert len(found["attempts"]) == 1
-    assert found["total"] == {"count": 5, "failures": 1, "seconds": 5.0, "gpu_seconds": 15.5}
+    assert found["total"] == {"count": 5, "failures": 1, "crashed": 0, "seconds": 5.0, "gpu_seconds": 15.5}
     totals = [(each["project"], each["gpu_seconds"]) for each in found["groups"]]
     assert totals == [("ads_1", 8), ("search", 6), ("adsX1", 1), (None, 0.5)]
     groups = as_json(run("--by", "Model,lane", "--json"))["groups"]
@@ -86,7 +86,7 @@ def test_totals_cover_every_match_and_not_only_the_rows_listed(run, filled):
 def test_the_table_shows_a_tasks_text_as_text(run, filled):
     output = run().output
     assert r"[red]\x1b[2J" in output and "\x1b" not in output
-    assert output.splitlines()[-1].split() == ["Total", "5", "1", "5.00", "15.50"]
+    assert output.splitlines()[-1].split() == ["Total", "5", "1", "0", "5.00", "15.50"]
     assert "8 GiB" in run("--loads").output
     assert "No attempt" in run("--project", "nobody").output
 

@@ -67,7 +67,7 @@ class TestOneWorkersDay:
     def test_each_attempt_of_a_task_has_its_own_row(self, day):
         assert [row["state"] for row in self.rows(day, "retry")] == ["RETRY", "SUCCESS"]
         crashed, again = self.rows(day, "crash")
-        assert (crashed["state"], again["state"]) == ("REQUEUED", "SUCCESS")
+        assert (crashed["state"], again["state"]) == ("CRASHED", "SUCCESS")
         assert "ended during this task" in crashed["error"]
 
     def test_a_task_that_never_started_costs_nothing(self, day):

@@ -1,7 +1,5 @@
 """Taking messages and putting them back. The caller holds the intake's lock."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time
@@ -149,7 +147,7 @@ class Claims:
         for held in self._sort(names.DUE, [raw]):
             try:
                 held.queue, due, key = json.loads(messages.headers_of(raw)[names.PARKED])
-            except (KeyError, TypeError, ValueError):
+            except KeyError, TypeError, ValueError:
                 logger.warning("A message in %s was not put there by a worker, and is dropped.", names.DUE)
                 self.ack(held)
             else:

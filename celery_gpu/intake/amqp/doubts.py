@@ -1,7 +1,5 @@
 """Finding out whether a message is running or done elsewhere. The caller holds the intake's lock."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time

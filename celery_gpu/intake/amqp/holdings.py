@@ -5,8 +5,6 @@ done. So a message that comes a second time is in doubt until the other workers 
 know of it, and a worker that reconnects goes on with its tasks unless another has taken them.
 """
 
-from __future__ import annotations
-
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable

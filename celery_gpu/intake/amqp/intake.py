@@ -1,7 +1,5 @@
 """Claims on RabbitMQ: unacked messages, for as long as the connection's heartbeats last."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import select

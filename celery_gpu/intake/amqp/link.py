@@ -1,7 +1,5 @@
 """A connection of the plugin's own to the app's RabbitMQ."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

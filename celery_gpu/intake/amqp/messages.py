@@ -1,7 +1,5 @@
 """Reading and copying messages, and the form of a dead letter."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """What the plugin keeps in RabbitMQ besides the lanes' queues."""
 
-from __future__ import annotations
-
 from typing import Any
 
 NEWS = "celery_gpu.news"  # a direct exchange, with these two routing keys

@@ -1,7 +1,5 @@
 """What can be seen of RabbitMQ. It shows a message only by delivering it, so the lanes' are left alone."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace

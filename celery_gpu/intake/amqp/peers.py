@@ -1,7 +1,5 @@
 """What workers tell each other. Each repeats its notices, which the others keep for a lease."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from typing import Any

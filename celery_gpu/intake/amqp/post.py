@@ -4,8 +4,6 @@ A server that is short of memory or disk stops reading from every connection tha
 acks can relieve it, so the connection that claims must never publish.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

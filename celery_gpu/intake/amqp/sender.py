@@ -1,7 +1,5 @@
 """Publishing a GPU task: confirmed, to a queue that workers know of, and with a ring to wake them."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading the lanes' queues, the workers' notices and the dead letters."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import sys

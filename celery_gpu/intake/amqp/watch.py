@@ -1,7 +1,5 @@
 """The queues' depths: read when a sender rings, and polled for the changes that nobody announces."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """The plugin's own channels on a py-amqp connection, and what can be said over them."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

@@ -4,8 +4,6 @@ A worker's claims are one hash, under a name that only it uses, so no other work
 Celery's visibility timeout never sees them. One lease covers them all.
 """
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """Connections to the app's Redis, and the names of the plugin's keys in it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

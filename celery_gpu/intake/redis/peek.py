@@ -1,7 +1,5 @@
 """Looking into Redis in steps so short that workers and senders don't notice."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -59,7 +57,7 @@ class RedisPeek(Peek):
                 str(task_id), str(fields.get("task") or ""), queue,
                 None if project is None else str(project), max(times, default=None), ahead,
             )  # fmt: skip
-        except (ValueError, KeyError, TypeError, AttributeError):  # anything can be pushed to a list
+        except ValueError, KeyError, TypeError, AttributeError:  # anything can be pushed to a list
             return Waiting("", "", queue, ahead=ahead)
 
     def _heads(self, keys: list[str]) -> Iterator[Waiting]:

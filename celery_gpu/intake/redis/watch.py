@@ -1,7 +1,5 @@
 """Learning what has changed in Redis: by client tracking, or by polling where that is refused."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

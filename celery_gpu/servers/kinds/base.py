@@ -1,7 +1,5 @@
 """What the shared machinery asks of each kind of server."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable

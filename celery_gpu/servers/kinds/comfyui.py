@@ -1,7 +1,5 @@
 """ComfyUI."""
 
-from __future__ import annotations
-
 import json
 import sys
 import uuid

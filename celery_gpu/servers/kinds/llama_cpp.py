@@ -1,7 +1,5 @@
 """llama.cpp's `llama-server`."""
 
-from __future__ import annotations
-
 import logging
 import time
 from contextlib import ExitStack, suppress

@@ -1,7 +1,5 @@
 """Ollama."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """vLLM."""
 
-from __future__ import annotations
-
 import math
 import re
 from contextlib import ExitStack, suppress

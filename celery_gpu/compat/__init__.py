@@ -1,0 +1,1 @@
+"""Patches of Celery, and uses of its private parts. `tests/test_contracts.py` pins what they rely on."""
