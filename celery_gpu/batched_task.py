@@ -165,7 +165,7 @@ class BatchedTask[**P, R](GpuTask[P, R]):
             return results
         if self._pickles[0]:
             results = [copy_of_result(result) for result in results]
-        return list(map(self.portable, results, requests, strict=False))
+        return list(map(self.portable, results, requests))
 
     def _through_pydantic(self, args: Sequence[Any], kwargs: dict[str, Any], inside: Any) -> Any:
         if not self._dump_pydantic_arguments:  # type: ignore[attr-defined]

@@ -47,7 +47,7 @@ def list_(task: str | None, queue: str | None, as_json: bool) -> None:
     rows = [["Id", "Task", "Queue", "Age", "Reason"], *map(_row, letters)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths, strict=False)).rstrip())
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @dead.command()

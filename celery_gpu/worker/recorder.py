@@ -201,8 +201,8 @@ class Recorder:
             calls.pop(self._last_ticket, None)  # its first items were counted before
             self._last_ticket = tickets[-1]
             waits = [start + to_wall - sent for start, sent in zip(starts, queued, strict=True) if sent]
-            runs = list(map(operator.sub, ends, starts, strict=False))
-            gpu_seconds = sum(map(operator.truediv, runs, sizes, strict=False)) * gpus
+            runs = list(map(operator.sub, ends, starts))
+            gpu_seconds = sum(map(operator.truediv, runs, sizes)) * gpus
             self._tallies[key].ran(now, waits, runs, list(calls.values()), gpu_seconds)
             for (start, end, count), card in itertools.product(stretches(starts, ends), resident.cards):
                 self._timelines[card.id].add(
