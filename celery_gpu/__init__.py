@@ -1,6 +1,9 @@
 """A Celery plugin for running more models than your GPUs hold."""
 
-from .declare import gpu_task
+from .client.declare import gpu_task
+from .client.install import install
+from .client.streaming import stream
+from .client.task import GpuTask
 from .errors import (
     BatchError,
     BrokerUnavailable,
@@ -22,11 +25,9 @@ from .errors import (
     UnknownLane,
     UnknownModel,
 )
-from .model import GpuModel, gpu_model
-from .plugin import install, status, why
-from .streaming import stream
-from .task import GpuTask
-lazy from .ledger.block import reserve
+from .models.model import GpuModel, gpu_model
+from .monitoring import status, why
+lazy from .client.reserve import reserve
 
 __all__ = [
     "BatchError",

@@ -4,12 +4,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from .devices.base import Device
-    from .servers.spec import Spec
-    from .settings import Settings
+from .core.settings import Settings
+from .devices.base import Device
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Traits:
     quiet_start: bool = False  # starts only when no other load or eviction is under way on its devices
     fixed_size: bool = False  # takes whatever it is given, so measuring it says nothing
     sleeps: bool = False  # is evicted by `Hosted.sleep()`, and loaded again by `Hosted.wake()`
-    server: Spec | None = None  # as it was declared, if it lives in one
+    server: Any = None  # how it was declared, if it lives in one
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from .activity import BATCH_BUCKETS, RUN_BUCKETS, WAIT_BUCKETS, Activity, Histogram
 from .errors import GpuError
-from .snapshot import DeviceStatus, Snapshot
+from .monitoring.activity import BATCH_BUCKETS, RUN_BUCKETS, WAIT_BUCKETS, Activity, Histogram
+from .monitoring.snapshot import DeviceStatus, Snapshot
 
 logger = logging.getLogger(__name__)
 

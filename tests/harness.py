@@ -18,7 +18,7 @@ from pytest_celery import (
     CeleryWorkerCluster,
 )
 
-from celery_gpu.model import models
+from celery_gpu.models.model import models
 
 _models_of = {}
 

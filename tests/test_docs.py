@@ -10,11 +10,12 @@ import click
 import pytest
 
 import celery_gpu
-from celery_gpu import declare, lanes
 from celery_gpu.cli import gpu
-from celery_gpu.model import models
-from celery_gpu.plugin import FLAGS
-from celery_gpu.settings import Settings
+from celery_gpu.client import declare
+from celery_gpu.client.plugin import FLAGS
+from celery_gpu.core import lanes
+from celery_gpu.core.settings import Settings
+from celery_gpu.models.model import models
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,12 +1,11 @@
 """`celery gpu ...`. Celery imports this before every command, so each subcommand loads on use."""
 
 import importlib
-import sys
 
 import click
 
 from ..errors import GpuError
-from ..flower import hook_command
+lazy from .output import printable_lines
 
 _COMMANDS = (
     "dead",
@@ -41,22 +40,9 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except GpuError as error:
-            from .output import printable_lines
-
             raise click.ClickException(printable_lines(str(error))) from error
 
 
 @click.group(cls=_Group)
 def gpu() -> None:
     """See and steer GPU workers."""
-
-
-hook_command()
-if "purge" in sys.argv:
-    from celery.bin.purge import purge
-
-    from .. import purging
-
-    purging.hook_command(purge)
-if not {"control", "inspect"}.isdisjoint(sys.argv):  # these two refuse commands that they don't know
-    importlib.import_module("celery_gpu.worker.commands")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any
 
+from ..core.signatures import annotation_texts, signature_of
 from ..errors import ConfigurationError, suggest
-from ..signatures import annotation_texts, signature_of
 
 _KEYWORD = re.compile(r"([^\W\d][\w-]*)=(.*)", re.S)
 _PYTHONS = {"True": True, "False": False, "None": None}

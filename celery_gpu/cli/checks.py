@@ -13,19 +13,20 @@ from typing import Any, Literal, NamedTuple
 from celery.backends.base import DisabledBackend
 lazy import psutil
 
+from ..broker import open_admin
+from ..broker.queues import read_profiles, read_queues
+from ..client.plugin import Plugin
+from ..client.task import GpuTask
+from ..core.settings import Settings
 from ..devices import Device, discover
 from ..errors import BrokerUnavailable, GpuError
-from ..intake import open_store
 from ..ledger import Ledger
-from ..model import GpuModel, models
-from ..plugin import Plugin
-from ..settings import Settings
-from ..snapshot import read_profiles, read_queues
-from ..task import GpuTask
+from ..models.model import GpuModel, models
+from ..monitoring.explain import stored_state
 from ..units import Budget, format_size
-from ..whereabouts import stored_state
 from ..worker.startup import check_tasks, check_worker
 from .output import counted
+lazy from ..servers.backends import open_backend
 lazy from ..servers.endpoints import Endpoints
 lazy from ..servers.managed import find_program
 lazy from ..sizing import locate
@@ -121,8 +122,8 @@ def _budget(settings: Settings, device: Device) -> Budget | None:
 def _ledger(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
     if not (ledgers := [Ledger(settings.ledger_dir, each, _budget(settings, each)) for each in devices]):
         return
-    surveys, folder = [ledger.survey() for ledger in ledgers], ledgers[0].page.folder.parent
-    held = sum(len(survey.entries) for survey in surveys)
+    usages, folder = [ledger.usage() for ledger in ledgers], ledgers[0].page.folder.parent
+    held = sum(len(usage.entries) for usage in usages)
     yield Finding("ledger", "ok", f"{folder} holds {counted(held, 'reservation')}.")
     if (kind := _file_system(folder)).startswith(_NOT_LOCAL):
         text = f"{folder} is on {kind}, where a dead process's file locks may stay or a live one's go."
@@ -132,8 +133,8 @@ def _ledger(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
         yield Finding(
             "ledger", "warning", text, "If there are any, mount one folder in all, as gpu_ledger_dir."
         )
-    for ledger, survey in zip(ledgers, surveys, strict=True):
-        if ledger.device.is_gpu and (foreign := survey.foreign - survey.doubt) > ledger.budget / 4:
+    for ledger, usage in zip(ledgers, usages, strict=True):
+        if ledger.device.is_gpu and (foreign := usage.foreign - usage.doubt) > ledger.budget / 4:
             yield Finding(
                 "ledger",
                 "warning",
@@ -152,10 +153,10 @@ def _file_system(folder: Path) -> str:
 
 def _broker(plugin: Plugin) -> Iterator[Finding]:
     lanes = plugin.settings.lanes
-    with contextlib.closing(open_store(plugin.app, plugin.settings)) as store:
+    with contextlib.closing(open_admin(plugin.app, plugin.settings)) as admin:
         try:
-            profiles, risks = read_profiles(store), store.peek.risks()
-            queues, dead = read_queues(store, lanes, profiles), store.count_dead_letters()
+            profiles, risks = read_profiles(admin), admin.peek.risks()
+            queues, dead = read_queues(admin, lanes, profiles), admin.count_dead_letters()
         except BrokerUnavailable as error:
             fix = "Start it, or correct broker_url. `celery gpu local-redis` starts a Redis."
             yield Finding("broker", "problem", str(error), fix)
@@ -205,7 +206,7 @@ def _backend(app: Any) -> Iterator[Finding]:
 def _server(model: GpuModel[Any]) -> Iterator[Finding]:
     if not (spec := model.traits.server):
         return
-    kind = spec.open()
+    kind = open_backend(spec)
     if spec.mode == "managed":
         if spec.path and (found := locate(spec.path)).required and not found.present:
             text = f"{model.name} needs {spec.path}, which is not on this host."

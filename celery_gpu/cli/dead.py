@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from ..dead import find_letter, retry_letter
-from ..intake import DeadLetter, Store
+from ..broker import Admin, DeadLetter
+from ..monitoring.dead_letters import find_letter, retry_letter
 from ..units import format_duration
 from .output import counted, current_store, json_option, print_json, printable
 
@@ -78,9 +78,9 @@ def show(id_: str, as_json: bool) -> None:
 @click.pass_obj
 def retry(celery: Any, /, as_json: bool, **selection: Any) -> None:
     """Queue dead letters again. Each task keeps its id, so callers can wait for it again."""
-    store = current_store()
-    letters = _select(store, **selection)
-    retried = [each.id for each in letters if retry_letter(celery.app, store, each)]
+    admin = current_store()
+    letters = _select(admin, **selection)
+    retried = [each.id for each in letters if retry_letter(celery.app, admin, each)]
     if as_json:
         print_json({"retried": retried})
     else:
@@ -92,11 +92,11 @@ def retry(celery: Any, /, as_json: bool, **selection: Any) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
 def purge(as_json: bool, yes: bool, **selection: Any) -> None:
     """Delete dead letters for good."""
-    store = current_store()
-    letters = _select(store, **selection)
+    admin = current_store()
+    letters = _select(admin, **selection)
     if letters and not yes:
         click.confirm(f"Delete {_count(len(letters))} for good? (--yes skips this)", abort=True, err=True)
-    count = store.discard(letters)
+    count = admin.discard(letters)
     if as_json:
         print_json({"purged": count})
     else:
@@ -104,13 +104,13 @@ def purge(as_json: bool, yes: bool, **selection: Any) -> None:
 
 
 def _select(
-    store: Store, ids: Sequence[str], task: str | None, queue: str | None, everything: bool
+    admin: Admin, ids: Sequence[str], task: str | None, queue: str | None, everything: bool
 ) -> list[DeadLetter]:
     if ids and everything:
         raise click.UsageError("Give ids or --all, not both.")
     if not (ids or everything or task is not None or queue is not None):
         raise click.UsageError("Say which dead letters: give ids, --task, --queue or --all.")
-    letters = list(store.dead_letters())
+    letters = list(admin.dead_letters())
     if ids:
         letters = list(
             {letter.id: letter for letter in (find_letter(letters, each) for each in ids)}.values()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..plugin import FLAGS
+from ..client.plugin import FLAGS
 from . import output
 from .checks import examine
 from .output import Cell, counted

@@ -8,11 +8,11 @@ from typing import Any, TypedDict
 import click
 
 from .. import sizing
+from ..core.settings import Settings, read_settings
 from ..devices import discover
 from ..devices.nvidia import CONTEXT, HEADROOM
 from ..errors import DeviceError, SizingError
-from ..model import GpuModel, find_model, resolve_model
-from ..settings import Settings, read_settings
+from ..models.model import GpuModel, find_model, resolve_model
 from ..sizing.result import WEIGHTS
 from ..units import GIB, format_size
 

@@ -6,8 +6,8 @@ from typing import TypedDict
 import click
 
 from ..errors import UnknownModel, suggest
-from ..model import get_model, known_names
-from ..snapshot import KnownModel, Snapshot, take_snapshot
+from ..models.model import get_model, known_names
+from ..monitoring.snapshot import KnownModel, Snapshot, take_snapshot
 from ..units import format_size
 from . import output
 from .output import Cell, counted, paragraph, table

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import click
 lazy from rich.cells import cell_len
 
+from ..broker import Admin, open_admin
+from ..client.plugin import Plugin, plugin_for
 from ..errors import ConfigurationError
-from ..intake import Store, open_store
-from ..plugin import Plugin, plugin_for
 from ..units import format_duration, parse_duration
 
 NO_WORKERS = "No GPU worker is running."
@@ -46,15 +46,15 @@ def current_plugin() -> Plugin:
     return plugin_for(click.get_current_context().obj.app)
 
 
-def current_store() -> Store:
+def current_store() -> Admin:
     """One for the whole command."""
     context, plugin = click.get_current_context(), current_plugin()
     if __name__ not in context.meta:
         context.meta[__name__] = context.with_resource(
-            contextlib.closing(open_store(plugin.app, plugin.settings))
+            contextlib.closing(open_admin(plugin.app, plugin.settings))
         )
-    store: Store = context.meta[__name__]
-    return store
+    admin: Admin = context.meta[__name__]
+    return admin
 
 
 def printable(text: str) -> str:

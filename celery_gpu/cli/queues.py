@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from ..broker.queues import QueueStatus
 from ..errors import ConfigurationError
-from ..snapshot import QueueStatus, Snapshot, take_snapshot
+from ..monitoring.snapshot import Snapshot, take_snapshot
 from . import output
 from .output import Cell, counted, paragraph, table
 

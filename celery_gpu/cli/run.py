@@ -19,12 +19,12 @@ from typing import Any, NoReturn, TextIO
 import click
 from click.core import ParameterSource
 
+from ..client.plugin import current_app
+from ..client.reserve import Request, Reserved, settings_of
 from ..errors import ConfigurationError, DeviceError, GpuError, ReservationTimeout
 from ..ledger import Reservation
-from ..ledger.block import Request, Reserved, settings_of
 from ..ledger.idle import Idleness
 from ..ledger.wait import Wait
-from ..plugin import current_app
 from ..units import format_duration, parse_count, parse_duration, parse_size
 
 TIMED_OUT = os.EX_TEMPFAIL
@@ -149,12 +149,12 @@ def _figures(wait: Wait) -> list[dict[str, Any]]:
     return [
         {
             "device": each.label,
-            "used": each.survey.reading.used,
-            "foreign": each.survey.foreign,
-            "room": each.survey.room,
-            "reservations": [entry.label for entry in each.survey.entries],
+            "used": each.usage.reading.used,
+            "foreign": each.usage.foreign,
+            "room": each.usage.room,
+            "reservations": [entry.label for entry in each.usage.entries],
         }
-        for each in wait.waiter.prospects
+        for each in wait.waiter.candidates
     ]
 
 
@@ -193,7 +193,7 @@ def _run(
             return child.wait(1)
         for reservation in reservations:  # for processes in containers, which can't match its pids
             with suppress(DeviceError):
-                reservation.update(held=reservation.measure(reservation.ledger.survey()) or 0)
+                reservation.update(held=reservation.measure(reservation.ledger.usage()) or 0)
 
 
 def _cannot_start(log: _Log, program: str, cause: str, exists: bool) -> NoReturn:

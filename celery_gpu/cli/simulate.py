@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from .. import simulation
+from ..core.lanes import Lanes, parse_lanes
 from ..errors import ConfigurationError
-from ..lanes import Lanes, parse_lanes
 from ..scheduling import LaneSpec
 from ..simulation.report import waits_by_lane
 from ..simulation.trace import Given, Trace, read_trace

@@ -12,9 +12,9 @@ import click
 lazy from rich.console import Console
 lazy from rich.text import Text
 
-from ..activity import describe_crashes
 from ..errors import BrokerUnavailable, ConfigurationError
-from ..snapshot import DeviceStatus, ModelStatus, Snapshot, WorkerStatus, take_snapshot
+from ..monitoring.activity import describe_crashes
+from ..monitoring.snapshot import DeviceStatus, ModelStatus, Snapshot, WorkerStatus, take_snapshot
 from ..units import format_duration, format_size
 from . import output
 from .output import Cell, counted, paint, paragraph, table

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
+from ..broker.queues import read_profiles
 from ..errors import ConfigurationError, suggest
-from ..snapshot import WorkerStatus, ask, read_profiles
+from ..monitoring.snapshot import WorkerStatus, ask
 from ..units import parse_budget
 from . import output
 from .output import Cell

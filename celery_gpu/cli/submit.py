@@ -11,14 +11,14 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TimeoutError as StillWaiting
 
-from .. import headers
+from ..broker.queues import read_profiles
+from ..client.choices import choose
+from ..client.task import GpuTask
+from ..core import headers
+from ..core.lanes import queue_name
 from ..errors import ConfigurationError, suggest
-from ..lanes import queue_name
-from ..routing import choose
-from ..snapshot import read_profiles
-from ..task import GpuTask
+from ..monitoring.explain import stored_state
 from ..units import format_duration
-from ..whereabouts import stored_state
 from . import output
 from .arguments import read_arguments
 

@@ -2,7 +2,7 @@
 
 import click
 
-from ..whereabouts import explain_task
+from ..monitoring.explain import explain_task
 from . import output
 from .output import paint, paragraph
 

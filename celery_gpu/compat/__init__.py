@@ -1,1 +1,1 @@
-"""Patches of Celery, and uses of its private parts. `tests/test_contracts.py` pins what they rely on."""
+"""Every patch of another library. `tests/compat` pins what each relies on."""

@@ -1,89 +1,26 @@
-"""Errbacks that take (request, exc, traceback).
-
-Celery calls these in the failed task's own process. A GPU task needs its model, which may have no room
-there, so it is sent as a message like any other.
-"""
+"""A say in how an errback is called. Backends are made for each thread, so this patches their class."""
 
 import functools
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from celery.app.task import Context
-from kombu.exceptions import EncodeError
-from kombu.serialization import dumps
 lazy from celery.backends.base import Backend
 
-from .. import headers
-from ..signatures import signature_of
-from ..task import GpuTask
 
-logger = logging.getLogger(__name__)
-
-
-@functools.cache
-def patch() -> None:
+def offer_first(take: Callable[[Any, Any, Any, Exception, str | None], bool]) -> None:
+    """Celery gets the errbacks for which `take(backend, errback, request, error, traceback)` is false."""
     backend_class: Any = Backend
     stock = backend_class._call_task_errbacks
 
     @functools.wraps(stock)
-    def call_errbacks(backend: Any, request: Any, error: Exception, traceback: str | None) -> None:
-        others = []
-        for given in request.errbacks:
-            errback = backend.app.signature(given)
-            if not _takes_failure(backend.app.tasks.get(errback.task), errback):
-                others.append(given)
-                continue
-            try:
-                _send(backend, errback, request, error, traceback)
-            except Exception:  # as in Celery, one errback's trouble doesn't stop the next
-                logger.exception("The errback %s could not be sent.", errback.task)
-        if len(others) < len(request.errbacks):
-            request = Context(vars(request), errbacks=others)
-        stock(backend, request, error, traceback)
+    def call_errbacks(backend: Any, request: Any, exc: Exception, traceback: str | None) -> None:
+        signature = backend.app.signature
+        left = [
+            each for each in request.errbacks if not take(backend, signature(each), request, exc, traceback)
+        ]
+        if len(left) < len(request.errbacks):
+            request = Context(vars(request), errbacks=left)
+        stock(backend, request, exc, traceback)
 
     backend_class._call_task_errbacks = call_errbacks
-
-
-def _takes_failure(task: Any, errback: Any) -> bool:
-    """Celery gives a bound task the failed task's id, which stays so wherever it fits the function."""
-    if not isinstance(task, GpuTask) or errback.immutable:
-        return False
-
-    def fits(count: int) -> bool:
-        try:
-            signature_of(type(task).run).bind(task, *[None] * count, *errback.args, **errback.kwargs)
-        except TypeError:
-            return False
-        return True
-
-    return fits(3) and not (task.gpu.bound and fits(1))
-
-
-def _send(backend: Any, errback: Any, request: Any, error: Exception, traceback: str | None) -> None:
-    options = {"parent_id": request.id, "root_id": request.root_id or request.id}
-    if backend.app.conf.task_always_eager or (request.delivery_info or {}).get("is_eager"):
-        errback.apply((request, error, traceback), **options)
-        return
-    serializer = errback.options.get("serializer") or errback.type.serializer
-
-    def sendable(value: Any) -> Any:
-        try:
-            dumps(value, serializer)
-        except EncodeError:
-            return repr(value)
-        return value
-
-    fields = {name: sendable(value) for name, value in vars(request).items() if not name.startswith("_")}
-    described = backend.prepare_exception(error, serializer)
-    if isinstance(described, dict):
-        described["exc_message"] = list(map(sendable, described["exc_message"]))
-    marked = {**(errback.options.get("headers") or {}), headers.ERRBACK: True}
-    errback.apply_async((fields, described, traceback), headers=marked, **options)
-
-
-def read_arguments(task: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """The reverse of what `_send` did."""
-    fields, described, *rest = args
-    error = described if isinstance(described, BaseException) else task.backend.exception_to_python(described)
-    return Context(fields), error, *rest

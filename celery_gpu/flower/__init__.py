@@ -1,46 +1,27 @@
-"""The GPUs tab in Flower. Celery imports this before every command, so the rest loads on use."""
+"""The GPUs tab in Flower."""
 
 import logging
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from flower.app import Flower
+import flower
+
+from ..client.plugin import installed
+lazy from .site import attach
 
 logger = logging.getLogger(__name__)
 
 _OLDEST = (2, 2)
 
 
-def hook_command() -> None:
-    """Have `celery flower` extend the application that it builds: Flower has no plugin interface."""
-    if "celery.bin.celery" not in sys.modules:
-        return
-    try:
-        from flower import command  # free: Celery imports it too, as one of its commands
-    except Exception:  # missing, or broken, which Celery reports to those who run it
-        return
-    names = vars(command)
-    build = names["Flower"]
-    names["Flower"] = lambda *args, **options: extend(build(*args, **options))
-
-
-def extend(application: Flower) -> Flower:
+def extend(application: Any) -> Any:
     """Add the tab, the API and the metrics to a Flower whose Celery app has the plugin."""
-    import flower
-
-    from ..plugin import installed
-
-    app: Any = application.capp
-    if app not in installed:
-        logger.info("No GPUs tab: start Flower with -A and an app that calls celery_gpu.install(app).")
-    elif flower.VERSION < _OLDEST:
+    if application.capp not in installed:
+        return application
+    if flower.VERSION < _OLDEST:
         logger.warning(
             "No GPUs tab: it needs Flower 2.2, and this is %s. Run: pip install 'celery-gpu[flower]'",
             flower.__version__,
         )
     else:
-        from .site import attach
-
-        attach(application, installed[app])
+        attach(application, installed[application.capp])
     return application

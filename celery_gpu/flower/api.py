@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-from typing import TYPE_CHECKING
 
+from celery import Celery
 from flower.api import BaseApiHandler
 from tornado.web import authenticated
 
-from ..dead import retry_letter
-from ..intake import open_store
-from ..plugin import plugin_for, why
+from ..broker import open_admin
+from ..client.plugin import plugin_for
+from ..monitoring import why
+from ..monitoring.dead_letters import retry_letter
 from .base import Handler, Refusal
-
-if TYPE_CHECKING:
-    from celery import Celery
 
 
 class Status(Handler, BaseApiHandler):
@@ -45,10 +43,10 @@ class Retry(Handler, BaseApiHandler):
 
 
 def retry(app: Celery, task_id: str) -> bool:
-    with contextlib.closing(open_store(app, plugin_for(app).settings)) as store:
+    with contextlib.closing(open_admin(app, plugin_for(app).settings)) as admin:
         # Not `peek.letter`, which leaves out the message.
-        letter = next((each for each in store.dead_letters() if each.id == task_id), None)
-        return letter is not None and retry_letter(app, store, letter)
+        letter = next((each for each in admin.dead_letters() if each.id == task_id), None)
+        return letter is not None and retry_letter(app, admin, letter)
 
 
 def _as_json(value: object) -> bytes:

@@ -8,13 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
+from ..client.plugin import Plugin
 from ..errors import GpuError
-from ..snapshot import Snapshot, take_snapshot
-
-if TYPE_CHECKING:
-    from ..plugin import Plugin
+from ..monitoring.snapshot import Snapshot, take_snapshot
 
 logger = logging.getLogger(__name__)
 

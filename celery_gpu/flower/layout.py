@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..activity import WINDOW, Span
-from ..snapshot import DeviceStatus, Snapshot, WorkerStatus
+from ..monitoring.activity import WINDOW, Span
+from ..monitoring.snapshot import DeviceStatus, Snapshot, WorkerStatus
 from ..units import format_duration
 
 _COLOURS = 10  # as in the style sheet

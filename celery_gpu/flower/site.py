@@ -4,26 +4,22 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
-from celery import states
-from celery.events.state import Task
+from flower.app import Flower
 from flower.utils import strtobool
 from tornado.template import Loader, Template
 from tornado.web import RequestHandler
 
-from .. import headers
-from ..activity import describe_crashes
+from ..client.plugin import Plugin
+from ..compat.flower import keep_task_fields, patched_template
+from ..core import headers
+from ..monitoring.activity import describe_crashes
+from ..monitoring.snapshot import Snapshot
 from ..units import format_size
 from . import api, layout, stock, views
 from .feed import Feed
-
-if TYPE_CHECKING:
-    from flower.app import Flower
-
-    from ..plugin import Plugin
-    from ..snapshot import Snapshot
 
 RECEIVED_FIELDS = (headers.LANE, headers.MODEL, headers.PROJECT)
 TASK_FIELDS = (*RECEIVED_FIELDS, headers.DEVICE, "gpu_wait", "gpu_load")
@@ -41,19 +37,9 @@ ROUTES: dict[str, type[RequestHandler]] = {
     "/metrics": stock.Metrics,
 }
 
-# Flower's templates have no blocks at these places, so the first match of each text is replaced.
-PATCHES = {
-    "navbar.html": ("</ul>", '{% include "gpu-tab.html" %}</ul>'),
-    "task.html": (
-        "{% for name in task._fields %}",
-        '{% include "gpu-task-rows.html" %}'
-        f"{{% for name in [each for each in task._fields if each not in {TASK_FIELDS}] %}}",
-    ),
-}
-
 
 class Templates(Loader):
-    """Flower's templates with the patches above, and the plugin's own, whose names start with "gpu"."""
+    """Flower's templates as patched, and the plugin's own, whose names start with "gpu"."""
 
     def __init__(self, folder: str, root: str) -> None:
         def gpu_url(path: str, name: str = "") -> str:
@@ -71,9 +57,7 @@ class Templates(Loader):
     def _create_template(self, name: str) -> Template:
         folder = Path(__file__).with_name("templates") if name.startswith("gpu") else Path(self.root)
         text = (folder / name).read_text(encoding="utf-8")
-        if name in PATCHES:
-            text = text.replace(*PATCHES[name], 1)
-        return Template(text, name=name, loader=self)
+        return Template(patched_template(name, text, TASK_FIELDS), name=name, loader=self)
 
 
 def attach(application: Flower, plugin: Plugin) -> None:
@@ -84,7 +68,7 @@ def attach(application: Flower, plugin: Plugin) -> None:
     settings["gpu_board"] = functools.partial(_board, templates, layout.Palette(), _retry_refusal(options))
     # These are tried before Flower's own.
     application.add_handlers(".*", [(re.escape(root) + path, handler) for path, handler in ROUTES.items()])
-    _keep_task_fields(Task)
+    keep_task_fields(TASK_FIELDS, RECEIVED_FIELDS)
 
 
 def _board(templates: Templates, palette: layout.Palette, refusal: str, snapshot: Snapshot | None) -> bytes:
@@ -101,13 +85,3 @@ def _retry_refusal(options: Any) -> str:
     if options.basic_auth or options.auth or strtobool(os.environ.get("FLOWER_UNAUTHENTICATED_API") or "no"):
         return ""
     return "Retrying needs Flower's API: set --basic_auth, --auth or FLOWER_UNAUTHENTICATED_API=true."
-
-
-def _keep_task_fields(task: Any) -> None:
-    """Flower's API and its saved state hold only the fields that Celery lists."""
-    if TASK_FIELDS[0] in task._fields:
-        return
-    for name in TASK_FIELDS:
-        setattr(task, name, None)
-    task._fields += TASK_FIELDS
-    task.merge_rules[states.RECEIVED] += RECEIVED_FIELDS

@@ -2,21 +2,20 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from celery import Celery
 from flower.api.tasks import GetQueueLengths
 from flower.views import monitor
 from flower.views.broker import BrokerView
 from prometheus_client import generate_latest
 
-from ..intake import open_store
+from ..broker import open_admin
+from ..broker.queues import read_queues
+from ..client.plugin import plugin_for
 from ..metrics import collector
-from ..plugin import plugin_for
-from ..snapshot import Snapshot, read_queues
+from ..monitoring.snapshot import Snapshot
 from .base import Handler
-
-if TYPE_CHECKING:
-    from celery import Celery
 
 
 class _WithLanes(Handler):
@@ -50,8 +49,8 @@ class Metrics(Handler, monitor.Metrics):
 
 def lane_depths(app: Celery) -> dict[str, int]:
     settings = plugin_for(app).settings
-    with contextlib.closing(open_store(app, settings)) as store:
-        queues = read_queues(store, settings.lanes, [])
+    with contextlib.closing(open_admin(app, settings)) as admin:
+        queues = read_queues(admin, settings.lanes, [])
     return dict.fromkeys(settings.lanes, 0) | {queue["name"]: queue["depth"] for queue in queues}
 
 

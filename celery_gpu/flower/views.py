@@ -6,7 +6,7 @@ from typing import Any
 
 from tornado.web import authenticated
 
-from ..plugin import why
+from ..monitoring import why
 from ..units import format_duration
 from .base import Handler, Refusal
 from .feed import PATIENCE

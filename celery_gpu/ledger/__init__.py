@@ -2,18 +2,18 @@
 
 from .files import keep_alive
 from .ledger import Ledger, Reservation, reserve_together
-from .records import LOWEST, Entry, Place
-from .survey import Survey
+from .records import LOWEST, Entry, WaiterRecord
+from .usage import Usage
 from .waiter import Waiter
 
 __all__ = [
     "LOWEST",
     "Entry",
     "Ledger",
-    "Place",
     "Reservation",
-    "Survey",
+    "Usage",
     "Waiter",
+    "WaiterRecord",
     "keep_alive",
     "reserve_together",
 ]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..units import MIB, format_size
-from .records import Entry, Place
-from .survey import Survey
+from .records import Entry, WaiterRecord
+from .usage import Usage
 
 _ALIKE = 0.8  # a model that is split evenly is held to its fullest card
 _QUIET_MEMORY = 256 * MIB
@@ -15,18 +15,18 @@ _NAMED = 4
 
 
 @dataclass(frozen=True)
-class Prospect:
+class Candidate:
     """One device, as one waiter sees it."""
 
     index: int  # among the waiter's candidates
     label: str
-    survey: Survey
-    place: Place
+    usage: Usage
+    place: WaiterRecord
     objection: str = ""  # why the waiter won't take it now, even if there is room
 
     @cached_property
     def available(self) -> int:
-        return self.survey.available(self.place)
+        return self.usage.available(self.place)
 
     @property
     def ready(self) -> bool:
@@ -35,47 +35,47 @@ class Prospect:
     @property
     def busy(self) -> bool:
         """Whether it is computing, or has any user but models."""
-        survey = self.survey
+        usage = self.usage
         return (
-            (survey.reading.utilization or 0) > _QUIET_UTILIZATION
-            or survey.foreign - survey.doubt > _QUIET_MEMORY
-            or any(map(self._lasts, survey.entries))
+            (usage.reading.utilization or 0) > _QUIET_UTILIZATION
+            or usage.foreign - usage.doubt > _QUIET_MEMORY
+            or any(map(self._lasts, usage.entries))
         )
 
     @cached_property
     def distance(self) -> tuple[int, int]:
         """The bytes that must come from entries that can't be evicted, and the bytes missing in all."""
-        survey, place = self.survey, self.place
-        ahead, ceiling = survey.ahead_of(place), survey.ceiling(place.budget)
+        usage, place = self.usage, self.place
+        ahead, ceiling = usage.ahead_of(place), usage.ceiling(place.budget)
         need = ceiling if place.exclusive else place.size
-        lasting = survey.taken_by(self._lasts) + sum(other.size for other in ahead if not other.evictable)
-        missing = need + sum(other.size for other in ahead) - survey.room
+        lasting = usage.taken_by(self._lasts) + sum(other.size for other in ahead if not other.evictable)
+        missing = need + sum(other.size for other in ahead) - usage.room
         return max(0, need + lasting - ceiling), max(0, missing)
 
     def _lasts(self, entry: Entry) -> bool:
         return entry.pinned or not entry.evictable or entry.id in self.place.inside
 
     def describe(self) -> str:
-        survey, parts = self.survey, []
-        if survey.entries:
-            entries = sorted(survey.entries, key=lambda entry: -entry.size)
+        usage, parts = self.usage, []
+        if usage.entries:
+            entries = sorted(usage.entries, key=lambda entry: -entry.size)
             parts.append(f"reserved by {_some([_holder(entry) for entry in entries])}")
-        if foreign := survey.foreign:
-            unsure = " or the driver doesn't say whose it is" if survey.doubt else ""
+        if foreign := usage.foreign:
+            unsure = " or the driver doesn't say whose it is" if usage.doubt else ""
             parts.append(f"{format_size(foreign)} is used by other processes{unsure}")
-        if ahead := survey.ahead_of(self.place):
+        if ahead := usage.ahead_of(self.place):
             parts.append(f"ahead in line: {_some([f'{each.label} ({_amount(each)})' for each in ahead])}")
         if self.objection:
             parts.append(self.objection)
-        if not survey.can_satisfy(self.place):
+        if not usage.can_satisfy(self.place):
             parts.append("waiting for reservations to end would not be enough")
-        free = f"{format_size(max(0, survey.room))} of its {format_size(self.place.budget)} budget free"
+        free = f"{format_size(max(0, usage.room))} of its {format_size(self.place.budget)} budget free"
         return f"{self.label} has {free}{': ' if parts else ''}{'; '.join(parts)}."
 
 
-def to_take(prospects: Sequence[Prospect], count: int) -> list[Prospect]:
+def to_take(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     """The best `count` of the devices that have room now, or none."""
-    ready = sorted((each for each in prospects if each.ready), key=lambda each: (each.busy, -each.available))
+    ready = sorted((each for each in candidates if each.ready), key=lambda each: (each.busy, -each.available))
     if len(ready) < count:
         return []
     alike = (
@@ -89,13 +89,13 @@ def to_take(prospects: Sequence[Prospect], count: int) -> list[Prospect]:
     )
 
 
-def to_aim_at(prospects: Sequence[Prospect], count: int, aimed: Collection[int]) -> list[Prospect]:
+def to_aim_at(candidates: Sequence[Candidate], count: int, aimed: Collection[int]) -> list[Candidate]:
     """The `count` devices to wait for, or none. Changing aim wastes evictions, so it needs a plain gain."""
-    hopeful = [each for each in prospects if each.survey.can_satisfy(each.place)]
+    hopeful = [each for each in candidates if each.usage.can_satisfy(each.place)]
     if len(hopeful) < count:
         return []
 
-    def cost(each: Prospect) -> tuple[int, int, bool, bool]:
+    def cost(each: Candidate) -> tuple[int, int, bool, bool]:
         weight = 1 if each.index in aimed else 2
         lasting, missing = each.distance
         return weight * lasting, 0 if lasting else weight * missing, each.index not in aimed, each.busy
@@ -103,31 +103,31 @@ def to_aim_at(prospects: Sequence[Prospect], count: int, aimed: Collection[int])
     return sorted(hopeful, key=cost)[:count]
 
 
-def waits_for_itself(prospects: Sequence[Prospect], count: int) -> bool:
+def waits_for_itself(candidates: Sequence[Candidate], count: int) -> bool:
     """Whether a nested waiter can be served only once its own caller has ended.
 
     That may be by way of other nested waiters, and then the one that came last gives way.
     """
-    me = prospects[0].place
+    me = candidates[0].place
 
-    def fits(survey: Survey, place: Place, held: Collection[str]) -> bool:
-        return survey.fits_beside(place, lambda entry: entry.id in held, place.budget)
+    def fits(usage: Usage, place: WaiterRecord, held: Collection[str]) -> bool:
+        return usage.fits_beside(place, lambda entry: entry.id in held, place.budget)
 
     stuck = [
-        (each.survey, replace(other, size=0) if other.exclusive else other)
-        for each in prospects
-        for other in each.survey.waiters
+        (each.usage, replace(other, size=0) if other.exclusive else other)
+        for each in candidates
+        for other in each.usage.waiters
         if other.inside and (other.since, other.id) < (me.since, me.id)
     ]
     while True:
         held = {*me.inside, *(entry for _, other in stuck for entry in other.inside)}
-        blocked = {other.id for survey, other in stuck if not fits(survey, other, held)}
+        blocked = {other.id for usage, other in stuck if not fits(usage, other, held)}
         if all(other.id in blocked for _, other in stuck):
-            return sum(fits(each.survey, each.place, held) for each in prospects) < count
-        stuck = [(survey, other) for survey, other in stuck if other.id in blocked]
+            return sum(fits(each.usage, each.place, held) for each in candidates) < count
+        stuck = [(usage, other) for usage, other in stuck if other.id in blocked]
 
 
-def _amount(item: Entry | Place) -> str:
+def _amount(item: Entry | WaiterRecord) -> str:
     return "the whole device" if item.exclusive else format_size(item.size)
 
 

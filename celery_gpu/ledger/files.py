@@ -39,14 +39,14 @@ class Kind:
 ENTRY = Kind(".entry", fcntl.LOCK_SH, fcntl.LOCK_EX)  # several processes may keep one alive
 WAITER = Kind(".waiter", fcntl.LOCK_EX, fcntl.LOCK_SH)  # probed without the mutex
 
-_slots: set[Slot] = set()
+_slots: set[LockedFile] = set()
 _guards: dict[Path, int] = {}
 
 
-class Slot:
+class LockedFile:
     """A file that this process has locked. Made under the page's mutex."""
 
-    def __init__(self, page: Page, kind: Kind, record: dict[str, Any]) -> None:
+    def __init__(self, page: DeviceFolder, kind: Kind, record: dict[str, Any]) -> None:
         self.page, self._kind, self.record = page, kind, record
         self._open()
         _slots.add(self)
@@ -101,7 +101,7 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
-class Page:
+class DeviceFolder:
     """One device's folder."""
 
     def __init__(self, root: Path | None, name: str, label: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ..devices.base import Reading
 from ..units import MIB, format_size
 from .ledger import Ledger
-from .survey import Survey
+from .usage import Usage
 from .waiter import Waiter
 
 # A drained card that stays busy has a foreign user, so workers get it back for a while.
@@ -53,20 +53,20 @@ class IdleWaiter(Waiter):
 
     @property
     def confirming(self) -> bool:
-        found = (each for each in self.prospects if each.place.size <= each.available)
+        found = (each for each in self.candidates if each.place.size <= each.available)
         return sum(self._watches[each.index].streak > 0 for each in found) >= self.count
 
     def _look(self) -> None:
         super()._look()
-        for index in set(range(len(self.ledgers))) - {each.index for each in self.prospects}:
+        for index in set(range(len(self.ledgers))) - {each.index for each in self.candidates}:
             self._watches[index].streak = 0  # it could not be read
 
-    def _objection(self, index: int, survey: Survey) -> str:
+    def _objection(self, index: int, usage: Usage) -> str:
         watch, wanted, now = self._watches[index], self._idleness, time.monotonic()
-        if survey.entries:
+        if usage.entries:
             watch.streak, watch.busy_since = 0, None
             return ""  # they are reason enough
-        if objection := wanted.objection(survey.reading):
+        if objection := wanted.objection(usage.reading):
             watch.streak, watch.busy_since = 0, watch.busy_since or now
             if now - watch.busy_since >= PATIENCE:
                 watch.aside_until = now + SET_ASIDE

@@ -12,15 +12,15 @@ import psutil
 
 from ..devices.base import Device
 from ..units import Budget
-from .files import ENTRY, WAITER, Page, Slot
-from .records import LONGEST_LABEL, LOWEST, NAMESPACE, Entry, Place, decode, new_id, turn_of
-from .survey import Survey, by_holder, is_present, take_survey
+from .files import ENTRY, WAITER, DeviceFolder, LockedFile
+from .records import LONGEST_LABEL, LOWEST, NAMESPACE, Entry, WaiterRecord, decode, new_id, turn_of
+from .usage import Usage, by_holder, is_present, usage_of
 
 
 class Reservation:
     def __init__(self, ledger: Ledger, entry: Entry, foreign: int) -> None:
         self.ledger, self.entry, self.foreign_before = ledger, entry, foreign
-        self._slot = Slot(ledger.page, ENTRY, asdict(entry))
+        self._slot = LockedFile(ledger.page, ENTRY, asdict(entry))
 
     @property
     def path(self) -> Path:
@@ -36,18 +36,18 @@ class Reservation:
         self.entry = replace(self.entry, **changes)
         self._slot.write(asdict(self.entry))
 
-    def measure(self, survey: Survey) -> int | None:
+    def measure(self, usage: Usage) -> int | None:
         """What the driver says that this reservation holds, if it says."""
-        if self.entry.pid not in by_holder(survey.reading, survey.entries, lineage):
+        if self.entry.pid not in by_holder(usage.reading, usage.entries, lineage):
             return None
-        pairs = zip(survey.entries, survey.holds, strict=True)
+        pairs = zip(usage.entries, usage.holds, strict=True)
         return next((holds for entry, holds in pairs if entry.id == self.entry.id), None)
 
     def settle(self) -> int:
         """After a load: record what it took, which the driver may show only as a rise in total use."""
-        survey = self.ledger.survey()
-        rise = min(max(0, survey.foreign - self.foreign_before), self.entry.size)
-        measured = self.measure(survey)
+        usage = self.ledger.usage()
+        rise = min(max(0, usage.foreign - self.foreign_before), self.entry.size)
+        measured = self.measure(usage)
         self.update(held=rise if measured is None else measured)
         return self.entry.held
 
@@ -61,11 +61,11 @@ class Ledger:
     def __init__(self, folder: Path | None, device: Device, budget: Budget | None) -> None:
         self.device = device
         self.budget = budget.of(device.total) if budget else device.default_budget
-        self.page = Page(folder, device.uuid, device.label)
+        self.page = DeviceFolder(folder, device.uuid, device.label)
 
-    def survey(self) -> Survey:
+    def usage(self) -> Usage:
         with self.page.locked():
-            return self._survey()
+            return self._usage()
 
     def reserve(
         self, size: int, label: str, pid: int | None = None, *, rank: int = LOWEST, evictable: bool = False
@@ -77,7 +77,9 @@ class Ledger:
     def has_waiters(self) -> bool:
         """Takes no lock and asks no driver."""
         try:
-            return any(is_present(place, time.time()) for place in decode(Place, self.page.records(WAITER)))
+            return any(
+                is_present(place, time.time()) for place in decode(WaiterRecord, self.page.records(WAITER))
+            )
         except OSError:
             return False  # the next survey mends the folder, or says what is wrong
 
@@ -89,11 +91,9 @@ class Ledger:
     def _entries(self) -> list[Entry]:
         return sorted(decode(Entry, self.page.records(ENTRY)), key=lambda entry: entry.id)
 
-    def _survey(self) -> Survey:
-        entries, places = self._entries(), decode(Place, self.page.records(WAITER))
-        return take_survey(
-            self.device, self.budget, self.device.read(), entries, places, lineage, time.time()
-        )
+    def _usage(self) -> Usage:
+        entries, places = self._entries(), decode(WaiterRecord, self.page.records(WAITER))
+        return usage_of(self.device, self.budget, self.device.read(), entries, places, lineage, time.time())
 
 
 def reserve_together(
@@ -109,45 +109,47 @@ def reserve_together(
     return admit(ledgers, newcomer(size, label, rank, evictable=evictable), pid)
 
 
-def newcomer(size: int, label: str, rank: int, **options: Any) -> Place:
+def newcomer(size: int, label: str, rank: int, **options: Any) -> WaiterRecord:
     now = time.time()
-    return Place(new_id(), label[:LONGEST_LABEL], size, rank, now, turn_of(rank, now), now, 0, **options)
+    return WaiterRecord(
+        new_id(), label[:LONGEST_LABEL], size, rank, now, turn_of(rank, now), now, 0, **options
+    )
 
 
 def admit(
-    ledgers: Sequence[Ledger], place: Place, pid: int | None, children: bool = False
+    ledgers: Sequence[Ledger], place: WaiterRecord, pid: int | None, children: bool = False
 ) -> list[Reservation] | None:
     if len({ledger.page.folder for ledger in ledgers}) < len(ledgers):
         raise ValueError("A reservation names one device twice.")
     with ExitStack() as locks, ExitStack() as undo:
         for ledger in sorted(ledgers, key=lambda ledger: ledger.device.uuid):  # one order for everybody
             locks.enter_context(ledger.page.locked())
-        surveys = {ledger: ledger._survey() for ledger in ledgers}
-        if any(place.size > each.available(replace(place, budget=on.budget)) for on, each in surveys.items()):
+        usages = {ledger: ledger._usage() for ledger in ledgers}
+        if any(place.size > each.available(replace(place, budget=on.budget)) for on, each in usages.items()):
             return None
         made = []
-        for ledger, survey in surveys.items():
+        for ledger, usage in usages.items():
             entry = Entry(
                 place.label,
-                survey.room if place.exclusive else place.size,
+                usage.room if place.exclusive else place.size,
                 os.getpid() if pid is None else pid,
                 evictable=place.evictable,
                 exclusive=place.exclusive,
                 children=children,
-                foreign=survey.foreign - survey.doubt,
+                foreign=usage.foreign - usage.doubt,
                 maker=os.getpid(),
                 id=new_id(),
             )
-            made.append(Reservation(ledger, replace(entry, base=_base(entry, survey)), survey.foreign))
+            made.append(Reservation(ledger, replace(entry, base=_base(entry, usage)), usage.foreign))
             undo.callback(made[-1].release)
         undo.pop_all()
         return made
 
 
-def _base(new: Entry, survey: Survey) -> int:
+def _base(new: Entry, usage: Usage) -> int:
     """What the process holds outside its reservations must not pass for the new one's memory."""
-    holds = by_holder(survey.reading, [*survey.entries, new], lineage).get(new.pid, 0)
-    others = [entry for entry in survey.entries if (entry.namespace, entry.pid) == (NAMESPACE, new.pid)]
+    holds = by_holder(usage.reading, [*usage.entries, new], lineage).get(new.pid, 0)
+    others = [entry for entry in usage.entries if (entry.namespace, entry.pid) == (NAMESPACE, new.pid)]
     return max([0, holds - sum(entry.size for entry in others), *(entry.base for entry in others)])
 
 

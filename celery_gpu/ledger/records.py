@@ -35,7 +35,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Place:
+class WaiterRecord:
     """A waiter, as others see it on a device that it aims at."""
 
     id: str
@@ -76,11 +76,11 @@ def turn_of(rank: int, now: float) -> float:
 _IN_JSON: dict[Any, Any] = {float: int | float, Sequence[str]: list}
 _TYPES = {
     kind: {name: _IN_JSON.get(hint, hint) for name, hint in get_type_hints(kind).items()}
-    for kind in (Entry, Place)
+    for kind in (Entry, WaiterRecord)
 }
 
 
-def decode[R: (Entry, Place)](kind: type[R], records: Iterable[dict[str, Any]]) -> Iterator[R]:
+def decode[R: (Entry, WaiterRecord)](kind: type[R], records: Iterable[dict[str, Any]]) -> Iterator[R]:
     """Leaves out the fields that this version doesn't know, and the records that make no sense."""
     types = _TYPES[kind]
     for record in records:

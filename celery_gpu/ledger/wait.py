@@ -52,8 +52,8 @@ class Wait:
         waiter = self.waiter
         if made := waiter.try_reserve():
             return made
-        all_read = len(waiter.prospects) == len(waiter.ledgers)
-        if waiter.place.inside and all_read and waits_for_itself(waiter.prospects, waiter.count):
+        all_read = len(waiter.candidates) == len(waiter.ledgers)
+        if waiter.place.inside and all_read and waits_for_itself(waiter.candidates, waiter.count):
             raise NoRoom(
                 f"{waiter.explain()} It would wait for ever, since it is nested in a reservation that must "
                 "end first: its own caller's, runner's or parent process's. Ask for all of the memory in "

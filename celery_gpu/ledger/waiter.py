@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 
 from ..errors import DeviceError
 from ..units import format_size
-from .choice import Prospect, to_aim_at, to_take
-from .files import WAITER, Slot
+from .choice import Candidate, to_aim_at, to_take
+from .files import WAITER, LockedFile
 from .ledger import Ledger, Reservation, admit, newcomer
-from .survey import Survey
+from .usage import Usage
 
 
 class Waiter:
@@ -41,8 +41,8 @@ class Waiter:
         )
         self.place = replace(self.place, inside=sorted(inside))
         self.id = self.place.id
-        self.prospects: list[Prospect] = []
-        self._slots: dict[int, Slot] = {}
+        self.candidates: list[Candidate] = []
+        self._slots: dict[int, LockedFile] = {}
         self._faults: list[str] = []
         self._ended = False
         self._look()
@@ -63,7 +63,7 @@ class Waiter:
         if self._ended:
             return None
         self._look()
-        if chosen := sorted(each.index for each in to_take(self.prospects, self.count)):
+        if chosen := sorted(each.index for each in to_take(self.candidates, self.count)):
             try:
                 made = admit([self.ledgers[index] for index in chosen], self.place, pid, self._children)
             except DeviceError as error:
@@ -87,10 +87,10 @@ class Waiter:
             need = "a whole device" if count == 1 else f"{count} whole devices"
         else:
             need = format_size(place.size) + (f" on each of {count} devices" if count > 1 else "")
-        shown = [each for each in self.prospects if each.index in self._slots] or self.prospects
+        shown = [each for each in self.candidates if each.index in self._slots] or self.candidates
         return " ".join([f"{place.label} needs {need}.", *(each.describe() for each in shown), *self._faults])
 
-    def _objection(self, index: int, survey: Survey) -> str:
+    def _objection(self, index: int, usage: Usage) -> str:
         """For a subclass that wants more of a device than room."""
         return ""
 
@@ -98,18 +98,18 @@ class Waiter:
         return True
 
     def _look(self) -> None:
-        self.prospects, self._faults = [], []
+        self.candidates, self._faults = [], []
         for index, ledger in enumerate(self.ledgers):
             try:
-                survey = ledger.survey()
+                usage = ledger.usage()
             except DeviceError as error:
                 self._faults.append(str(error))
                 continue
-            place, objection = replace(self.place, budget=ledger.budget), self._objection(index, survey)
-            self.prospects.append(Prospect(index, ledger.device.label, survey, place, objection))
+            place, objection = replace(self.place, budget=ledger.budget), self._objection(index, usage)
+            self.candidates.append(Candidate(index, ledger.device.label, usage, place, objection))
 
     def _aim(self) -> None:
-        candidates = [each for each in self.prospects if self._worth_waiting_for(each.index)]
+        candidates = [each for each in self.candidates if self._worth_waiting_for(each.index)]
         aims = to_aim_at(candidates, self.count, self._slots)
         for index in self._slots.keys() - {each.index for each in aims}:
             self._slots.pop(index).close()
@@ -122,6 +122,6 @@ class Waiter:
             page = self.ledgers[each.index].page
             try:
                 with page.locked():
-                    self._slots[each.index] = Slot(page, WAITER, record)
+                    self._slots[each.index] = LockedFile(page, WAITER, record)
             except DeviceError as error:
                 self._faults.append(str(error))

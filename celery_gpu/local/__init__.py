@@ -2,12 +2,10 @@
 
 from .process import LocalProcess, free_port, wait_until
 from .programs import fetch_package, find_program
-from .rabbitmq import LocalRabbitMQ
 from .redis import LocalRedis
 
 __all__ = [
     "LocalProcess",
-    "LocalRabbitMQ",
     "LocalRedis",
     "fetch_package",
     "find_program",

@@ -15,17 +15,17 @@ from typing import Any
 
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskPredicate
 
-from .. import headers, inprocess
-from ..batch_request import SplitBatch, same
-from ..batched_task import copy_of_result
-from ..compat import errbacks
+from ..client import direct, errbacks
+from ..client.batch_request import SplitBatch, same
+from ..client.batched_task import copy_of_result
+from ..client.task import GpuTask, calls
 from ..compat.tracer import SplitTracer
+from ..core import headers
+from ..core.to_builtin import private_copy
+from ..core.torch_memory import free_cached_memory
 from ..errors import BatchError, ConfigurationError, ServerError, ServerLost
 from ..hosting import Hosted
-from ..plain import private_copy
-from ..task import GpuTask, calls
-from .faults import is_out_of_memory, spoils_context
-from .memory import free_cached_memory
+from .faults import corrupts_context, is_out_of_memory
 from .outbox import Outbox
 from .outcomes import outcome_of
 from .protocol import Call, End, Failure, Outcome
@@ -121,7 +121,7 @@ class Executor:
     def invoke(self, task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         item = self._arriving
         if item is None or task is not self._task or (request := task.request).id != item.id:
-            return inprocess.invoke(task, args, kwargs)  # called from a task's own code
+            return direct.invoke(task, args, kwargs)  # called from a task's own code
         self._arriving = None
         if not task.gpu.batch_size:
             item.request, item.args, item.kwargs = request, _arguments(task, request, args), kwargs
@@ -213,7 +213,7 @@ class Executor:
     def _compute(self, group: Sequence[_Item]) -> None:
         if self.stopped:
             return
-        if len(self.items) > 1 and (self._out_of_time or self._outbox.spoilt):
+        if len(self.items) > 1 and (self._out_of_time or self._outbox.context_corrupt):
             self._run_alone(group)
             return
         if self._limit and len(group) > self._limit:
@@ -268,8 +268,10 @@ class Executor:
             self._outbox.tell_health(self._model.health())
             for item in group:
                 item.handed_back = (End.SERVER_LOST, Failure.of(error), 0.0)
-        elif (several or self.shared) and spoils_context(error):  # every thread sees it, whichever caused it
-            self._outbox.spoilt = True
+        elif (several or self.shared) and corrupts_context(
+            error
+        ):  # every thread sees it, whichever caused it
+            self._outbox.context_corrupt = True
             self._run_alone(group)
         elif self._out_of_time and len(self.items) > 1:
             self._run_alone(group)
@@ -285,10 +287,10 @@ class Executor:
             self._split(group)
         if out_of_memory or self._to_compute:
             _release_frames(error)
-        return out_of_memory and not self._outbox.spoilt
+        return out_of_memory and not self._outbox.context_corrupt
 
     def _fail(self, item: _Item, error: Exception) -> None:
-        self._outbox.spoilt |= spoils_context(error)
+        self._outbox.context_corrupt |= corrupts_context(error)
         if is_out_of_memory(error):
             item.handed_back = (End.OUT_OF_MEMORY, Failure.of(error), 0.0)
         else:

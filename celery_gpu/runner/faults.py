@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from celery.exceptions import MaxRetriesExceededError, TaskPredicate
 
+from ..core.torch_memory import context_works
 from ..units import parse_size
-from .memory import context_works
 
 # Retry, Reject and Ignore are the task's own decisions, whatever error they quote.
 _TASKS_OWN = (TaskPredicate, MaxRetriesExceededError)
@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|Failed to allocate memory",  # onnxruntime
     re.DOTALL,
 )
-_SPOILT = re.compile(
+_CORRUPT = re.compile(
     r"device-side assert|illegal memory access|an illegal instruction was encountered"
     r"|(CUDA|HIP) error: (misaligned address|unspecified launch failure|hardware stack error"
     r"|invalid program counter|the launch timed out|unknown error)|uncorrectable (ECC|NVLink) error"
@@ -42,9 +42,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return not isinstance(error, _TASKS_OWN) and any(map(_OUT_OF_MEMORY.search, _texts(error, handled=False)))
 
 
-def spoils_context(error: BaseException) -> bool:
+def corrupts_context(error: BaseException) -> bool:
     """After these, every later CUDA call in the process fails."""
-    seems_to = any(map(_SPOILT.search, _texts(error, handled=True)))
+    seems_to = any(map(_CORRUPT.search, _texts(error, handled=True)))
     return seems_to and not (isinstance(error, _TASKS_OWN) and context_works())
 
 

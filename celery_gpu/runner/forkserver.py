@@ -30,8 +30,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 _WARM = (
     "celery.app.control", "celery.apps.worker", "celery.backends.redis", "celery.events.dispatcher",
-    "celery.fixups.django", "celery.loaders.app", "celery_gpu.purging", "celery_gpu.routing",
-    "celery_gpu.streaming.channel", "click", "kombu.transport.redis",
+    "celery.fixups.django", "celery.loaders.app",
+    "celery_gpu.client.streaming.channel", "click", "kombu.transport.redis",
 )  # fmt: skip
 
 

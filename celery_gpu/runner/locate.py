@@ -11,9 +11,10 @@ import click
 from celery.app.utils import find_app
 from celery.utils import imports
 
+from ..client.install import install
+from ..compat.app import name_main_after
 from ..errors import ConfigurationError
-from ..model import models
-from ..plugin import install
+from ..models.model import models
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class AppLocation:
     def open(self) -> Any:
         AppLocation.in_runner = True
         if path := self.main.get("init_main_from_path"):
-            imports.MP_MAIN_FILE = path  # type: ignore[attr-defined]  # so that its tasks keep their names
+            name_main_after(path)
             multiprocessing.spawn.prepare(self.main)
         app = install(find_app(self.name) if self.name else pickle.loads(self.pickled))
         app.set_current()

@@ -12,17 +12,14 @@ from importlib import resources
 from typing import Any
 
 from celery import signals, states
-from celery.app.defaults import DEFAULTS
 from celery.app.trace import task_has_custom
-from celery.backends.redis import RedisBackend, SentinelBackend
 from redis import RedisError
-from redis.backoff import ConstantBackoff
-from redis.retry import Retry
 
+from ..broker.redis.connection import pack
+from ..compat.results import collect_results, is_plain_redis, let_wait
 from ..compat.tracer import has_receivers
+from ..core.torch_memory import torch_memory
 from ..hosting import Health
-from ..intake.redis.link import pack
-from .memory import torch_memory
 from .protocol import Call, End, Outcome, Report
 
 logger = logging.getLogger(__name__)
@@ -33,53 +30,21 @@ _LARGE = 1 << 20
 _SCRIPT = (resources.files(__package__) / "store_results.lua").read_bytes()
 
 
-def outlast_outages(app: Any) -> None:
-    """A task whose work is done should wait for the broker or the backend, rather than fail or run again."""
-    conf = app.conf
-    if conf.task_publish_retry_policy == DEFAULTS["task_publish_retry_policy"]:
-        conf.task_publish_retry_policy = {
-            **conf.task_publish_retry_policy,
-            "max_retries": 1800,
-            "interval_max": 1,
-        }
-    patience = {"connect_retries_timeout": 1800, "interval_start": 0.2, "interval_max": 1}
-    conf.broker_transport_options = patience | conf.broker_transport_options  # for the first connection
-    backend = app.backend
-    backend.always_retry = True
-    if type(backend) in (RedisBackend, SentinelBackend):
-        app._backend_cache = backend  # one for all threads, which a Redis client allows
-        backend.client.set_retry(Retry(ConstantBackoff(0.25), -1))
-
-
 class _Writer:
-    """Takes over `mark_as_done` on one Redis backend, for requests whose result may wait."""
+    """Holds one Redis backend's results, of the requests whose result may wait."""
 
     def __init__(self, backend: Any, lock: threading.RLock) -> None:
         self.pending: list[tuple[str, bytes, Any]] = []
         self._backend, self._lock = backend, lock
         self._connection: Any = None
-        self._stock, backend.mark_as_done = backend.mark_as_done, self._mark_as_done
+        collect_results(backend, self._collect)
 
-    def _mark_as_done(
-        self,
-        task_id: str,
-        result: Any,
-        request: Any = None,
-        store_result: bool = True,
-        state: str = states.SUCCESS,
-    ) -> None:
-        backend = self._backend
-        if not (getattr(request, "_result_may_wait", False) and store_result and state == states.SUCCESS):
-            self._stock(task_id, result, request, store_result, state)
-            return
-        meta = backend._get_result_meta(backend.encode_result(result, state), state, None, request)
-        meta["task_id"] = task_id
-        entry = (task_id, backend.get_key_for_task(task_id), backend.encode(meta))
-        if len(entry[2]) > _LARGE:
-            self._write_one(*entry)
+    def _collect(self, task_id: str, key: bytes, value: Any) -> None:
+        if len(value) > _LARGE:
+            self._write_one(task_id, key, value)
         else:
             with self._lock:
-                self.pending.append(entry)
+                self.pending.append((task_id, key, value))
 
     def write(self) -> None:
         failed_before = False
@@ -113,7 +78,7 @@ class _Writer:
 
 class Outbox:
     def __init__(self, send: Callable[[Report], None]) -> None:
-        self.spoilt = False
+        self.context_corrupt = False
         self._send = send
         self._report = Report()
         self._writers: dict[Any, _Writer] = {}  # by backend
@@ -130,11 +95,11 @@ class Outbox:
         writer = self._writer_for[task.name]
         followed = request.chain or request.callbacks or request.chord
         if writer and not (followed or has_receivers(task, signals.task_success, signals.task_postrun)):
-            request._result_may_wait = True
+            let_wait(request)
 
     def _choose_writer(self, task: Any) -> _Writer | None:
         backend = task.backend
-        if type(backend) not in (RedisBackend, SentinelBackend):
+        if not is_plain_redis(backend):
             return None
         if task_has_custom(task, "on_success") or task_has_custom(task, "after_return"):
             return None
@@ -156,7 +121,7 @@ class Outbox:
         with self._lock:
             calls = self._report.calls
             calls.append((call.ticket, started, now, outcomes))
-            if call.report or self.spoilt or outcomes[0][0] is not End.SUCCEEDED:
+            if call.report or self.context_corrupt or outcomes[0][0] is not End.SUCCEEDED:
                 self.flush()
             elif len(calls) == 1:
                 self._held_since = now
@@ -175,7 +140,7 @@ class Outbox:
             _, started, ended, _ = report.calls[-1]
             if ended - self._measured_at > _MEASURE_EVERY or ended - started > _LONGEST_HOLD:
                 self._measured_at, report.memory = ended, torch_memory()
-            report.spoilt = self.spoilt and threading.current_thread() is not self._flusher
+            report.context_corrupt = self.context_corrupt and threading.current_thread() is not self._flusher
             self._report = Report()
             self._holding.clear()
             self._send(report)

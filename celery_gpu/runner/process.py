@@ -22,18 +22,20 @@ from celery import platforms
 from celery.app import trace
 from celery.concurrency import prefork
 
-from .. import inprocess, ledger
-from ..batched_task import BatchedTask
+from .. import ledger
+from ..client import direct
+from ..client.batched_task import BatchedTask
+from ..client.plugin import plugin_for
+from ..compat.results import outlast_outages
 from ..compat.tracer import SplitTracer
+from ..core.torch_memory import torch_memory
 from ..devices import env_for
 from ..errors import ConfigurationError
 from ..hosting import Hosted, Placement, set_placement
-from ..model import find_model, get_model
-from ..plugin import plugin_for
+from ..models.model import find_model, get_model
 from . import imports
 from .calls import Executor, undeclared
-from .memory import torch_memory
-from .outbox import Outbox, outlast_outages
+from .outbox import Outbox
 from .protocol import TICKET, Boot, Call, Failure, Frames, Loaded, LoadFailed, LoadModel, frame
 from .threads import Threads
 
@@ -172,7 +174,7 @@ def _load(name: str, boot: Boot, cleanup: ExitStack) -> tuple[Any, list[str]]:
         except Exception:
             logger.exception("The loader of %s raised after its yield.", name)
 
-    inprocess.adopt(name, model, *boot.devices)
+    direct.adopt(name, model, *boot.devices)
     gc.freeze()
     return model, imports.common_imports() if imports.import_settings() == before else []
 
@@ -181,7 +183,7 @@ def _serve(channel: _Channel, tickets: int, run: Callable[[Call], None], outbox:
     waiting = select.poll()
     for source in (tickets, channel.socket):
         waiting.register(source, select.POLLIN)
-    while not outbox.spoilt:
+    while not outbox.context_corrupt:
         try:
             data = os.read(tickets, TICKET.size)
         except BlockingIOError:

@@ -12,15 +12,16 @@ import struct
 import sys
 import traceback
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from celery.utils.serialization import create_exception_cls
 
-if TYPE_CHECKING:
-    from ..devices.base import Device
-    from ..hosting import Health
-    from ..settings import Settings
-    from .locate import AppLocation
+from ..core.settings import Settings
+from ..core.torch_memory import Memory
+from ..devices.base import Device
+from ..hosting import Health
+from .faults import corrupts_context, describe, is_out_of_memory
+from .locate import AppLocation
 
 TICKET = struct.Struct("Q")
 _LENGTH = struct.Struct("Q")
@@ -78,12 +79,10 @@ class Failure:
     traceback: str
     pickled: bytes = b""
     out_of_memory: bool = False
-    spoilt: bool = False
+    context_corrupt: bool = False
 
     @classmethod
     def of(cls, error: BaseException, formatted: str = "") -> Failure:
-        from .faults import describe, is_out_of_memory, spoils_context
-
         try:
             pickled = pickle.dumps(error)
         except Exception:
@@ -92,7 +91,7 @@ class Failure:
         kind = type(error)
         return cls(
             kind.__module__, kind.__name__, describe(error), formatted, pickled,
-            is_out_of_memory(error), spoils_context(error),
+            is_out_of_memory(error), corrupts_context(error),
         )  # fmt: skip
 
     def exception(self) -> Exception:
@@ -127,13 +126,6 @@ class End(enum.IntEnum):
 type Outcome = tuple[End, Any, float]  # with the result's repr or a Failure, and the run time
 
 
-class Memory(NamedTuple):
-    """PyTorch's own figures, which containers hide from the driver's. Zero without PyTorch."""
-
-    held: int = 0
-    peak: int = 0
-
-
 @dataclass(frozen=True)
 class Loaded:
     pid: int
@@ -155,7 +147,7 @@ class Report:
 
     calls: list[tuple[int, float, float, list[Outcome]]] = field(default_factory=list)  # ticket, start, end
     memory: Memory | None = None
-    spoilt: bool = False  # the CUDA context is unusable, so the runner starts nothing more
+    context_corrupt: bool = False  # the CUDA context is unusable, so the runner starts nothing more
     health: Health | None = None  # after a server was lost
     batch_limits: dict[str, int] = field(default_factory=dict)  # by task: the most that fitted in memory
 

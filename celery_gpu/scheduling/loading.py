@@ -35,24 +35,24 @@ class Plan:
 
 
 @dataclass(slots=True)
-class Outlook:
+class LoadPlan:
     plan: Plan | None = None
     pressed: bool = False  # some load is waiting for memory
 
 
-def look_ahead(state: State, device: Device, now: float) -> Outlook:
+def look_ahead(state: State, device: Device, now: float) -> LoadPlan:
     """The load to start on `device` now, or else the one it holds memory for."""
-    outlook = Outlook()
-    candidates = list(_candidates(state, device, outlook, now))
+    load_plan = LoadPlan()
+    candidates = list(_candidates(state, device, load_plan, now))
     if len(candidates) > 1:
         candidates.sort(key=lambda each: (each[0], each[2], -_urgency(state, each[1])))
     for rank, queue, copy in candidates:
-        hold = outlook.plan
+        hold = load_plan.plan
         if hold and not ends_first(state, queue, hold, now, state.load_time(queue.model)):
             continue
         room = make_room(state, device, queue.model, queue, rank, now)
         if room is None or (hold and room.blockers):
-            outlook.pressed = True
+            load_plan.pressed = True
             continue
         if copy and not starving(rank) and not _starts_soon(state, device, queue, now):
             continue
@@ -62,10 +62,10 @@ def look_ahead(state: State, device: Device, now: float) -> Outlook:
             continue
         claim = not copy and (rank[0] == RESCUE or may_hold(state, device, queue, now, room.victims))
         if claim or state.reached(queue.model.unclaimed_load_after, now):
-            outlook.plan = Plan(queue, rank, room, claim)
+            load_plan.plan = Plan(queue, rank, room, claim)
             if not room.blockers:
                 break
-    return outlook
+    return load_plan
 
 
 def ends_first(state: State, queue: Queue, hold: Plan, now: float, load: float = 0.0) -> bool:
@@ -97,7 +97,7 @@ def patient_until(state: State, room: Room, queue: Queue, copy: bool, now: float
 
 
 def _candidates(
-    state: State, device: Device, outlook: Outlook, now: float
+    state: State, device: Device, load_plan: LoadPlan, now: float
 ) -> Iterator[tuple[Rank, Queue, bool]]:
     """Each lane's longest-waiting queues whose models could be loaded, and whether as copies."""
     residents, barred = device.residents, device.barred
@@ -129,7 +129,7 @@ def _candidates(
             if found == CANDIDATES or room <= state.least_size(lane):
                 break
         if 0 <= room < reach:
-            outlook.pressed = True
+            load_plan.pressed = True
 
 
 def _urgency(state: State, queue: Queue) -> float:

@@ -3,17 +3,17 @@
 import math
 
 from .eviction import may_preempt
-from .loading import Outlook, ends_first
+from .loading import LoadPlan, ends_first
 from .placement import holders, runs_better_elsewhere
 from .specs import Evict
 from .state import RESCUE, Device, Queue, Rank, Resident, State
 
 
 def next_run(
-    state: State, device: Device, outlook: Outlook, now: float, ending: Resident | None = None
+    state: State, device: Device, load_plan: LoadPlan, now: float, ending: Resident | None = None
 ) -> tuple[Queue, Rank] | None:
     """The best queue that can start now, taking `ending` to be idle."""
-    hold, best = outlook.plan, None
+    hold, best = load_plan.plan, None
     for resident in device.residents.values():
         if resident.phase != "idle" and resident is not ending:
             continue
@@ -35,7 +35,7 @@ def next_run(
             if resident is not ending and runs_better_elsewhere(state, resident, queue, now):
                 continue
             # The largest goes first while memory is short, so the next load overlaps the rest.
-            order = (rank, -resident.size if outlook.pressed else 0, queue.since)
+            order = (rank, -resident.size if load_plan.pressed else 0, queue.since)
             if best is None or order < best[0]:
                 best = (order, queue, rank)
     if best is None:

@@ -270,12 +270,12 @@ class Scheduler:
             if device.closed:
                 continue
             # Loads are planned first, or the model that has to go would always be busy.
-            outlook = look_ahead(state, device, now)
-            plan = outlook.plan
+            load_plan = look_ahead(state, device, now)
+            plan = load_plan.plan
             if plan and not plan.room.blockers:
                 self._chosen = (device, plan.queue, plan.rank)
                 return plan.decision(now)
-            if best := next_run(state, device, outlook, now):
+            if best := next_run(state, device, load_plan, now):
                 self._chosen = (device, *best)
                 return Run(device.name, best[0].key)
             if not plan:

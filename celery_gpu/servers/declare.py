@@ -1,6 +1,5 @@
 """`llama_cpp()`, `ollama()`, `vllm()` and `comfyui()`."""
 
-import functools
 import inspect
 import os
 import shlex
@@ -10,12 +9,13 @@ from typing import Any
 
 from ..errors import ConfigurationError, suggest
 from ..hosting import Traits
-from ..model import GpuModel, gpu_model
+from ..models.model import GpuModel, gpu_model
 from ..units import parse_count
+from .backends import open_backend
 from .client import ComfyUI, Server
 from .spec import Mode, Spec, Urls, is_this_host, parse_urls
 lazy from ..sizing import parse_context
-lazy from .resident import serving
+lazy from .server_model import serving
 
 type Path = str | os.PathLike[str]
 
@@ -179,12 +179,12 @@ def _declare(spec: Spec, options: dict[str, Any], traits: Traits, *, sizable: bo
             raise ConfigurationError(
                 f'The memory of the server {spec.name!r} can\'t be estimated. State its peak: vram="8GB".'
             )
-        traits = replace(traits, estimate=functools.partial(Spec.estimate, spec))
+        traits = replace(traits, estimate=lambda: open_backend(spec).estimate())
     if spec.mode == "attached":
         options, traits = {**options, "max_copies": 1}, replace(traits, attached=True)
 
     def serve(device: str) -> Iterator[Any]:
-        kind = spec.open()
+        kind = open_backend(spec)
         with serving(kind) as resident:
             yield resident
 

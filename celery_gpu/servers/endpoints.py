@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from ..breaker import Breaker
+from ..core.breaker import Breaker
 from ..errors import ServerError
 from ..hosting import Health
 from .api import Api
-from .kinds.base import Kind, Probe
+from .backends.base import Backend, Probe
 
 STALE_AFTER = 30.0
 DEAD_AFTER = 60.0
@@ -48,8 +48,10 @@ class Endpoint:
 
 
 class Endpoints:
-    def __init__(self, kind: Kind, apis: Sequence[Api], clock: Callable[[], float] = time.monotonic) -> None:
-        self._kind, self._clock, self._lock = kind, clock, threading.Lock()
+    def __init__(
+        self, backend: Backend, apis: Sequence[Api], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._backend, self._clock, self._lock = backend, clock, threading.Lock()
         self.all = [Endpoint(api, clock()) for api in apis]
 
     def check_all(self) -> None:
@@ -59,9 +61,9 @@ class Endpoints:
     def check(self, endpoint: Endpoint) -> None:
         tasks, api = endpoint.tasks, endpoint.api
         try:
-            probe = self._kind.probe(api)
+            probe = self._backend.probe(api)
         except (ServerError, LookupError, TypeError) as error:
-            odd = f"{api.label} does not answer as {self._kind.title} does ({error!r}). Check url=."
+            odd = f"{api.label} does not answer as {self._backend.title} does ({error!r}). Check url=."
             self._unanswered(endpoint, str(error) if isinstance(error, ServerError) else odd)
             return
         with self._lock:
@@ -97,7 +99,7 @@ class Endpoints:
     def take(self, avoiding: Collection[Endpoint] = ()) -> Endpoint | None:
         """The least busy healthy one. A local server has no stand-in, and the worker's breaker covers it."""
         with self._lock:
-            now, remote = self._clock(), self._kind.spec.mode == "remote"
+            now, remote = self._clock(), self._backend.spec.mode == "remote"
             usable = [
                 each for each in self.all if each not in avoiding and (not remote or each.takes_tasks(now))
             ]

@@ -16,13 +16,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from ..errors import ServerError
+from .backends import open_backend
 from .spec import Spec
-
-if TYPE_CHECKING:
-    from .kinds.base import Kind
+lazy from .backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -32,21 +31,21 @@ _WAIT = 'trap "" TERM INT HUP; read goodbye || "$@"; exit'
 
 
 @contextmanager
-def guarded(kind: Kind) -> Iterator[None]:
-    with _lock_file(kind.spec) as lock:
+def guarded(backend: Backend) -> Iterator[None]:
+    with _lock_file(backend.spec) as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)  # waits for a predecessor's unload
         guard = subprocess.Popen(
             ["/bin/sh", "-c", _WAIT, "guard", sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            env={**os.environ, _SPEC: json.dumps(asdict(kind.spec))},
+            env={**os.environ, _SPEC: json.dumps(asdict(backend.spec))},
             start_new_session=True,
         )
         try:
             yield
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)
-            _unload_if_unused(kind, lock)
+            _unload_if_unused(backend, lock)
             guard.communicate(b"goodbye\n")
 
 
@@ -56,20 +55,20 @@ def _lock_file(spec: Spec) -> IO[bytes]:
     return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb")
 
 
-def _unload_if_unused(kind: Kind, lock: IO[bytes]) -> None:
+def _unload_if_unused(backend: Backend, lock: IO[bytes]) -> None:
     with suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        api = kind.connect(kind.spec.urls[0])
+        api = backend.connect(backend.spec.urls[0])
         try:
-            kind.unload(api)
-            kind.detach(api)
+            backend.unload(api)
+            backend.detach(api)
         except (ServerError, TimeoutError) as error:
             logger.warning(
-                "%s may still be loaded, and now counts as another program's: %s", kind.spec.name, error
+                "%s may still be loaded, and now counts as another program's: %s", backend.spec.name, error
             )
 
 
 if __name__ == "__main__":
     left = Spec(**json.loads(os.environ[_SPEC]))
     with _lock_file(left) as file:
-        _unload_if_unused(left.open(), file)
+        _unload_if_unused(open_backend(left), file)

@@ -15,7 +15,7 @@ from ..hosting import Placement
 from ..local import LocalProcess, free_port, wait_until
 from ..units import MIB
 from .api import Api
-from .kinds.base import FOREVER, Kind
+from .backends.base import FOREVER, Backend
 
 logger = logging.getLogger(__name__)
 
@@ -26,23 +26,23 @@ _LONGEST_LOG = 4 * MIB
 class Managed:
     api: Api
 
-    def __init__(self, kind: Kind, place: Placement) -> None:
-        self._kind, self._place, self._cleanup = kind, place, ExitStack()
+    def __init__(self, backend: Backend, place: Placement) -> None:
+        self._backend, self._place, self._cleanup = backend, place, ExitStack()
 
     def start(self) -> None:
         """Returns once the model is loaded."""
-        kind, port = self._kind, free_port()
-        self.api = kind.connect(f"http://127.0.0.1:{port}")
+        backend, port = self._backend, free_port()
+        self.api = backend.connect(f"http://127.0.0.1:{port}")
         with ExitStack() as cleanup:
-            env = {**os.environ, **dict(kind.spec.env), **env_for(self._place.devices)}
-            program = find_program(kind)
-            launch = kind.launch(port, self._place, cleanup)
+            env = {**os.environ, **dict(backend.spec.env), **env_for(self._place.devices)}
+            program = find_program(backend)
+            launch = backend.launch(port, self._place, cleanup)
             # Nameless, so that a killed runner leaves no file behind.
             log = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
             own = [*program, *launch.arguments]  # the user's args may hold keys, so they are not logged
-            command = [*own, *kind.spec.args]
+            command = [*own, *backend.spec.args]
             process = self._process = LocalProcess(
-                kind.title, command, Path(f"/dev/fd/{log}"), env | launch.env
+                backend.title, command, Path(f"/dev/fd/{log}"), env | launch.env
             )
             try:
                 process.start()
@@ -51,8 +51,8 @@ class Managed:
             cleanup.callback(self._end_process)
             logger.info("Started %s, with its log in /proc/%d/fd/%d.", shlex.join(own), os.getpid(), log)
             try:
-                process.wait_for(self._is_up, f"serving {kind.spec.name}", FOREVER)
-                kind.load(self.api)
+                process.wait_for(self._is_up, f"serving {backend.spec.name}", FOREVER)
+                backend.load(self.api)
             except ProgramError as error:
                 raise ServerError(str(error)) from None
             except ServerError as error:
@@ -79,7 +79,7 @@ class Managed:
 
     def _is_up(self) -> bool:
         try:
-            probe = self._kind.probe(self.api)
+            probe = self._backend.probe(self.api)
         except ServerError:
             return False
         if probe.state == "dead":
@@ -92,14 +92,14 @@ class Managed:
         self._process.close()
 
 
-def find_program(kind: Kind) -> list[str]:
-    env = {**os.environ, **dict(kind.spec.env)}
-    name, *rest = kind.spec.program or kind.program
+def find_program(backend: Backend) -> list[str]:
+    env = {**os.environ, **dict(backend.spec.env)}
+    name, *rest = backend.spec.program or backend.program
     # A worker that was started by its path, as services are, doesn't have its own folder on PATH.
     folders = os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     if not (found := shutil.which(os.path.expanduser(name), path=folders)):
         raise ServerError(
-            f"{name!r} is missing or not executable, so the server {kind.spec.name!r} can't start. "
-            f"Install {kind.title} on the worker's PATH, or give its path as program=."
+            f"{name!r} is missing or not executable, so the server {backend.spec.name!r} can't start. "
+            f"Install {backend.title} on the worker's PATH, or give its path as program=."
         )
     return [found, *rest]

@@ -1,18 +1,14 @@
 """A server as it was declared."""
 
-import importlib
 import ipaddress
 import re
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from urllib.parse import urlsplit
 
 from ..errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from .kinds.base import Kind
 
 type Mode = Literal["managed", "attached", "remote"]
 type Urls = str | Iterable[str]
@@ -20,7 +16,7 @@ type Urls = str | Iterable[str]
 
 @dataclass(frozen=True)
 class Spec:
-    kind: str  # a module in kinds/
+    kind: str  # a module in backends/
     name: str
     mode: Mode
     model: str = ""  # as the server knows it
@@ -34,21 +30,6 @@ class Spec:
     program: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-
-    def open(self) -> Kind:
-        """Imports the HTTP libraries, which a process that only sends tasks can do without."""
-        try:
-            for library in ("h11", "httpx"):
-                importlib.import_module(library)
-        except ImportError as error:
-            raise ConfigurationError(
-                f"The server {self.name!r} needs {error.name}: pip install 'celery-gpu[servers]'."
-            ) from error
-        kind: Kind = importlib.import_module(f"{__package__}.kinds.{self.kind}").KIND(self)
-        return kind
-
-    def estimate(self) -> int:
-        return self.open().estimate()
 
 
 def parse_urls(given: Urls, usual_port: int) -> tuple[str, ...]:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ..core.lanes import Lanes
 from ..errors import ConfigurationError, suggest
-from ..lanes import Lanes
 from ..scheduling import ModelSpec
 from ..units import parse_duration, parse_size
 from .engine import Request, SimulatedModel

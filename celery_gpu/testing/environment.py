@@ -2,17 +2,13 @@
 
 import os
 import sys
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from celery import _state
-lazy from kombu import pools
-
+from ..client.plugin import Plugin, installed
+from ..compat.app import disconnect_apps
 from ..devices import selection, simulated
-from ..plugin import Plugin, installed
 from .cards import SimulatedCards
 
 type Env = Mapping[str, str | None]  # None unsets a variable
@@ -46,23 +42,7 @@ def _switch_to(values: Env) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if inprocess := sys.modules.get("celery_gpu.inprocess"):
-        inprocess._unload_all()
+    if direct := sys.modules.get("celery_gpu.client.direct"):
+        direct.unload_all()
     installed.update({app: Plugin(app) for app in installed})  # settings are read once per plugin
-    _disconnect_apps()
-
-
-def _disconnect_apps() -> None:
-    """Make every app connect anew on next use. Celery has no public way to change an app's broker."""
-    state: Any = _state
-    for app in list(state._get_active_apps()):
-        if consumer := getattr(app._backend, "result_consumer", None):
-            with suppress(AttributeError):  # an rpc:// one that was never started
-                consumer.stop()
-            consumer._pubsub = None  # or results that are collected later would redial a dead server
-        app._pool, app._backend_cache, app._local = None, None, threading.local()
-        if "amqp" in vars(app):
-            app.amqp._producer_pool = None
-        if "control" in vars(app):
-            vars(app.control.mailbox).pop("producer_pool", None)
-    pools.reset()
+    disconnect_apps()

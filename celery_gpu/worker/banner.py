@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..lanes import Lanes, queue_name
+from ..core.lanes import Lanes, queue_name
 from ..units import format_size
 
 if TYPE_CHECKING:
-    from .catalog import Listing
+    from .catalog import ModelEntry
     from .engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def banner(engine: Engine) -> str:
     return section(lines)
 
 
-def _size(listing: Listing) -> str:
+def _size(listing: ModelEntry) -> str:
     if listing.model.traits.remote:
         return "remote"
     if listing.model.auto and not listing.size:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import GpuError
-from ..model import GpuModel, find_model
+from ..models.model import GpuModel, find_model
 from ..scheduling import ModelSpec, QueueKey
 from ..units import MIB, format_size
-from .card import Card
+from .device_state import DeviceState
 from .measurements import Measurements
 lazy from ..sizing import locate
 
@@ -23,7 +23,7 @@ _MARGIN = 1.1  # on a measurement that replaces an estimate, since inputs vary
 
 
 @dataclass
-class Trial:
+class MeasuringRun:
     """A model has its devices to itself, to be measured, for a task of `queue`."""
 
     queue: QueueKey | None
@@ -32,7 +32,7 @@ class Trial:
 
 
 @dataclass(eq=False)
-class Listing:
+class ModelEntry:
     name: str
     model: GpuModel[Any]
     size: int  # on each device, without the context
@@ -44,9 +44,9 @@ class Listing:
     preload: bool = False
     has_files: bool = False
     missing: str = ""  # a required path that this host lacks
-    refusals: dict[Card, str] = field(default_factory=dict)  # devices that can never hold it, and why
+    refusals: dict[DeviceState, str] = field(default_factory=dict)  # devices that can never hold it, and why
     error: GpuError | None = None  # from asking its server for its size
-    trial: Trial | None = None
+    trial: MeasuringRun | None = None
     warned: bool = False
 
     @property
@@ -77,15 +77,15 @@ class Listing:
 
 class Catalog:
     def __init__(self, engine: Engine) -> None:
-        self.listings: dict[str, Listing] = {}
-        self.trials: set[Listing] = set()
+        self.listings: dict[str, ModelEntry] = {}
+        self.trials: set[ModelEntry] = set()
         self.measurements = Measurements(engine.settings, engine.app.main or "")
         self._engine, self._labels = engine, frozenset(engine.settings.labels)
 
-    def __getitem__(self, name: str) -> Listing:
+    def __getitem__(self, name: str) -> ModelEntry:
         return self.listings[name]
 
-    def get(self, name: str) -> Listing | None:
+    def get(self, name: str) -> ModelEntry | None:
         """None for a model that this worker doesn't have. Its tasks are left to one that does."""
         if name not in self.listings and (model := find_model(name)):
             # A model with variants is only a family: each variant is what has files and gets loaded.
@@ -93,7 +93,7 @@ class Catalog:
             served = any(
                 self._engine.queues.selection.serves(lane, name) for lane in self._engine.settings.lanes
             )
-            listing = Listing(
+            listing = ModelEntry(
                 name,
                 model,
                 model.vram,
@@ -111,12 +111,12 @@ class Catalog:
                 self._engine.scheduler.recall(name, known.load, max(known.runs.values(), default=0))
         return self.listings.get(name)
 
-    def cards_for(self, listing: Listing) -> list[Card]:
+    def cards_for(self, listing: ModelEntry) -> list[DeviceState]:
         """Where it runs, apart from any fallback."""
         engine = self._engine
         return [engine.cpu] if listing.model.traits.remote and engine.cpu else list(engine.cards.values())
 
-    def refusal(self, listing: Listing) -> str:
+    def refusal(self, listing: ModelEntry) -> str:
         """Why this worker can never run it."""
         cards = self.cards_for(listing)
         usable = [card for card in cards if card not in listing.refusals]
@@ -127,32 +127,32 @@ class Catalog:
             return f"it needs {listing.count} devices with {each} each, and there are {len(usable)}"
         return "; ".join(dict.fromkeys(listing.refusals[card] for card in cards))
 
-    def can_fall_back(self, listing: Listing) -> bool:
+    def can_fall_back(self, listing: ModelEntry) -> bool:
         cpu = self._engine.cpu
         wanted = listing.model.cpu_fallback is not None and not listing.model.traits.remote
         return wanted and cpu is not None and cpu.id not in self._engine.cards and cpu not in listing.refusals
 
-    def size_on(self, listing: Listing, card: Card) -> int:
+    def size_on(self, listing: ModelEntry, card: DeviceState) -> int:
         """With the context."""
         if listing.model.traits.remote:
             return 0
         share = listing.size if card.device.is_gpu else listing.size * listing.count
         return share + (0 if listing.model.traits.attached else card.device.context)
 
-    def update(self, listing: Listing) -> None:
+    def update(self, listing: ModelEntry) -> None:
         engine = self._engine
         before, listing.refusals = listing.refusals, {}
         for card in engine.all_cards:
             if reason := self._refusal_on(listing, card):
                 listing.refusals[card] = reason
-        engine.fleet.profile_changed |= before != listing.refusals
+        engine.peers.profile_changed |= before != listing.refusals
         if not listing.lodges:
             engine.scheduler.declare(listing.spec)
             for card in engine.cards.values():
-                card.rebar(listing)
+                card.sync_exclusions(listing)
         engine.lodgings.redeclare(listing)
 
-    def _refusal_on(self, listing: Listing, card: Card) -> str:
+    def _refusal_on(self, listing: ModelEntry, card: DeviceState) -> str:
         if listing.missing:
             return f"this host has no {listing.missing}"
         # A fallback is on the CPU by definition, so only the worker's labels count against it.
@@ -172,20 +172,20 @@ class Catalog:
 
     # Files
 
-    def _locate(self, listing: Listing) -> None:
+    def _locate(self, listing: ModelEntry) -> None:
         if files := listing.model.files_of(listing.variant):
             try:
                 found = locate(files)
             except GpuError as error:
                 logger.error("files= of the model %s: %s", listing.name, error)
                 return
-            self._engine.fleet.profile_changed |= found.present != listing.has_files
+            self._engine.peers.profile_changed |= found.present != listing.has_files
             listing.has_files, listing.missing = (
                 found.present,
                 files if found.required and not found.present else "",
             )
 
-    def look_again(self, listing: Listing) -> bool:
+    def look_again(self, listing: ModelEntry) -> bool:
         """Its files may have arrived or gone, or its server be back. Whether that changes its needs."""
         before = (listing.missing, listing.size, listing.count)
         self._locate(listing)
@@ -197,7 +197,7 @@ class Catalog:
 
     # Sizes
 
-    def _size(self, listing: Listing) -> None:
+    def _size(self, listing: ModelEntry) -> None:
         model, cards = listing.model, self.cards_for(listing)
         known = [self.measurements.get(listing.name, model, card.device.name) for card in cards]
         best = max(known, key=lambda each: each.peak * each.gpus)
@@ -214,7 +214,7 @@ class Catalog:
             listing.size = min(listing.size, self._largest(listing))  # it did run here
 
     @staticmethod
-    def _estimate(listing: Listing) -> int:
+    def _estimate(listing: ModelEntry) -> int:
         listing.error = None
         try:
             return listing.model.estimate(listing.variant) or 0
@@ -224,7 +224,7 @@ class Catalog:
             listing.error = error if listing.model.traits.estimate else None
             return 0
 
-    def _count(self, listing: Listing, total: int) -> int:
+    def _count(self, listing: ModelEntry, total: int) -> int:
         cards = [card for card in self.cards_for(listing) if card.device.is_gpu]
         if not cards or listing.model.gpus:
             return listing.model.gpus if cards else 1
@@ -233,7 +233,7 @@ class Catalog:
             count *= 2
         return count
 
-    def _largest(self, listing: Listing) -> int:
+    def _largest(self, listing: ModelEntry) -> int:
         rooms = sorted(card.ledger.budget - card.device.context for card in self.cards_for(listing))
         return rooms[-min(listing.count, len(rooms))]
 
@@ -278,7 +278,7 @@ class Catalog:
                 listing.name, format_size(declared), format_size(peak), advice,
             )  # fmt: skip
 
-    def set_trial(self, listing: Listing, trial: Trial | None) -> None:
+    def set_trial(self, listing: ModelEntry, trial: MeasuringRun | None) -> None:
         if trial or listing.trial:
             listing.trial = trial
             (self.trials.add if trial else self.trials.discard)(listing)

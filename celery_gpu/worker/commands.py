@@ -1,6 +1,6 @@
 """The remote commands: `celery inspect gpu_status`, `celery control gpu_load MODEL` and the rest.
 
-Those two commands import this to learn the names, so the worker's code is imported on use.
+The `celery` command imports this to learn the names, so the worker's code is imported on use.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from celery.worker import control
 
+from ..compat.worker import extend_active_queues
+from ..core.lanes import queue_name
 from ..errors import GpuError
-from ..lanes import queue_name
+lazy from .telemetry.start_estimate import holding, outlook
+lazy from .telemetry.status import report
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -89,16 +92,12 @@ def gpu_budget(panel: Any, size: str = "", device: str = "", **_: Any) -> Any:
 @_control.inspect_command()  # type: ignore[untyped-decorator]
 def gpu_status(panel: Any, models: bool = True, **_: Any) -> Any:
     """Devices, models and reasons for waiting."""
-    from .report import report
-
     return _on_gpu_thread(panel, lambda engine: report(engine, models=models))
 
 
 @_control.inspect_command(args=[("task_id", str), ("queue", str)], signature="<task_id> [queue]")  # type: ignore[untyped-decorator]
 def gpu_why(panel: Any, task_id: str = "", queue: str = "", ahead: int = 0, **_: Any) -> Any:
     """Whether this worker has a task, and what a queue waits for."""
-    from .outlook import holding, outlook
-
     return _on_gpu_thread(
         panel,
         lambda engine: {
@@ -108,14 +107,11 @@ def gpu_why(panel: Any, task_id: str = "", queue: str = "", ahead: int = 0, **_:
     )
 
 
-_stock_active_queues = _control.Panel.data["active_queues"]
+def _lane_queues(panel: Any) -> list[dict[str, Any]]:
+    if not (engine := _engine_of(panel)):
+        return []
+    served = (key for key in engine.queues.declared() if engine.queues.selection.serves(*key))
+    return [panel.app.amqp.queues.for_gpu(queue_name(*key)).as_dict(recurse=True) for key in served]
 
 
-@_control.inspect_command()  # type: ignore[untyped-decorator]
-def active_queues(panel: Any) -> Any:
-    """List the task queues a worker is currently consuming from."""
-    queues = _stock_active_queues(panel)
-    if engine := _engine_of(panel):
-        served = (key for key in engine.queues.declared() if engine.queues.selection.serves(*key))
-        queues += [panel.app.amqp.queues.for_gpu(queue_name(*key)).as_dict(recurse=True) for key in served]
-    return queues
+extend_active_queues(_lane_queues)

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigurationError
-from ..model import resolve_model
+from ..models.model import resolve_model
 from ..scheduling import QueueKey
 from ..units import format_size, parse_budget
-from .card import Card
-from .catalog import Listing
+from .catalog import ModelEntry
+from .device_state import DeviceState
 from .resident import Resident
 
 if TYPE_CHECKING:
@@ -20,15 +20,15 @@ _UNLOADED = "an operator unloaded it"
 class Controls:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._before_drain: set[Listing] = set()  # those of them that are pinned come back
-        self._to_load: set[Listing] = set()
+        self._before_drain: set[ModelEntry] = set()  # those of them that are pinned come back
+        self._to_load: set[ModelEntry] = set()
 
-    def _listing(self, model: str) -> Listing:
+    def _listing(self, model: str) -> ModelEntry:
         name = resolve_model(model)
         self._engine.catalog.get(name)
         return self._engine.catalog[name]
 
-    def _residents(self, listing: Listing | None) -> list[Resident]:
+    def _residents(self, listing: ModelEntry | None) -> list[Resident]:
         return [
             each
             for each in self._engine.residents()
@@ -51,11 +51,11 @@ class Controls:
         self._ask_for(listing)
         return f"loading {listing.name}"
 
-    def _obstacle(self, listing: Listing) -> str:
+    def _obstacle(self, listing: ModelEntry) -> str:
         """What no eviction would clear."""
         catalog = self._engine.catalog
 
-        def on(card: Card) -> str:
+        def on(card: DeviceState) -> str:
             pinned = [each for each in card.tenants if each.listing.pin and each.phase != "leaving"]
             left = card.ledger.budget - sum(each.size for each in pinned)
             if pinned and (size := catalog.size_on(listing, card)) > left:
@@ -64,12 +64,12 @@ class Controls:
                     f"it needs {format_size(size)}, and the pinned models on {card.id} ({names}) "
                     f"leave {format_size(max(0, left))}"
                 )
-            return card.objection(listing)
+            return card.refusal(listing)
 
         reasons = [on(card) for card in catalog.cards_for(listing)]
         return next(filter(None, reasons), "") if reasons.count("") < listing.count else ""
 
-    def _ask_for(self, listing: Listing) -> None:
+    def _ask_for(self, listing: ModelEntry) -> None:
         self._to_load.add(listing)
         self._pass_on()
 
@@ -77,8 +77,8 @@ class Controls:
         """The line would take a copy that is still leaving for the one asked for."""
         engine = self._engine
         leaving = {each.listing for each in engine.residents() if each.phase == "leaving"}
-        engine.line.asked_for |= self._to_load - leaving
-        engine.line.due_at = 0.0
+        engine.reservations.asked_for |= self._to_load - leaving
+        engine.reservations.due_at = 0.0
         self._to_load &= leaving
         if self._to_load:
             engine.loop.later(0.05, self._pass_on)
@@ -87,9 +87,9 @@ class Controls:
         engine, listing = self._engine, self._listing(model)
         if listing.pin:
             raise ConfigurationError(f"{listing.name} is pinned. Unpin it first.")
-        engine.line.asked_for.discard(listing)
+        engine.reservations.asked_for.discard(listing)
         self._to_load.discard(listing)
-        engine.line.due_at = 0.0
+        engine.reservations.due_at = 0.0
         if listing.preload:
             listing.preload = False
             engine.catalog.update(listing)
@@ -103,7 +103,7 @@ class Controls:
             + "; tasks are queued for it, so it will be loaded again" * wanted
         )
 
-    def _retire(self, listing: Listing | None, reason: str) -> bool | None:
+    def _retire(self, listing: ModelEntry | None, reason: str) -> bool | None:
         """Whether any is busy, or None if there is none."""
         engine, residents = self._engine, self._residents(listing)
         for resident in residents:
@@ -111,7 +111,7 @@ class Controls:
                 resident.retiring = reason
             else:
                 engine.evictions.evict(resident, reason, for_good=True)
-        return any(each.flights for each in residents) if residents else None
+        return any(each.calls for each in residents) if residents else None
 
     def pin(self, model: str) -> str:
         """Loads it too."""
@@ -132,7 +132,7 @@ class Controls:
 
     def drain(self) -> str:
         """Take no more work, finish what runs, and free the devices, of pinned models too."""
-        line = self._engine.line
+        line = self._engine.reservations
         self._before_drain |= (
             {each.listing for each in self._residents(None)} | line.asked_for | self._to_load
         )
@@ -156,7 +156,7 @@ class Controls:
     def _set_drained(self, drained: bool) -> None:
         engine = self._engine
         engine.queues.drained = drained
-        engine.line.leave()
+        engine.reservations.leave()
         engine.queues.retell()
         for card in engine.all_cards:
             card.tell()
@@ -177,9 +177,9 @@ class Controls:
         for card, size_there in [(card, budget.of(card.device.total)) for card in cards]:
             card.ledger.budget = size_there
             engine.scheduler.set_capacity(card.id, card.ledger.budget)
-            card.surveyed_at = 0.0
+            card.read_at = 0.0
         for listing in engine.catalog.listings.values():
             engine.catalog.update(listing)
-        engine.line.leave()  # a waiter carries the budget that it was made with
-        engine.line.due_at = 0.0
+        engine.reservations.leave()  # a waiter carries the budget that it was made with
+        engine.reservations.due_at = 0.0
         return ", ".join(f"{card.id} has a budget of {format_size(card.ledger.budget)}" for card in cards)

@@ -10,34 +10,33 @@ from typing import Any
 
 from celery.worker import state
 
-from .. import notices
+from ..broker import Consumer, LeaseLost, notices
+from ..core.selection import Selection
 from ..devices import Device, cpu_beside
 from ..errors import BrokerUnavailable
-from ..intake import Intake, LeaseLost
 from ..ledger import Ledger
-from ..loop import Loop
-from ..model import known_names, models
+from ..models.model import known_names, models
 from ..runner.imports import is_common
-from ..runner.launcher import Launcher
 from ..runner.protocol import Boot
 from ..scheduling import LaneSpec, Load, Run, Scheduler
-from ..selection import Selection
-from .card import Card
 from .catalog import Catalog
 from .controls import Controls
-from .desk import Desk
-from .events import Events
+from .device_state import DeviceState
 from .evictions import Evictions
-from .fleet import Fleet
-from .line import Line
+from .io.events import Events
+from .io.launcher import Launcher
+from .io.loop import Loop
 from .loads import Loads
 from .lodgings import Lodgings
+from .messages import Messages
+from .peers import Peers
 from .queues import Queues
-from .recorder import Recorder
 from .recovery import Recovery
 from .reports import Reports
+from .reservations import Reservations
 from .resident import Resident, Site
 from .runs import Runs
+from .telemetry.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 _state: Any = state
@@ -51,15 +50,15 @@ _SAVE_EVERY = 10.0
 class Engine:
     launcher: Launcher
 
-    def __init__(self, worker: Any, boot: Boot, selection: Selection, intake: Intake) -> None:
+    def __init__(self, worker: Any, boot: Boot, selection: Selection, broker: Consumer) -> None:
         self.worker, self.app, self.hostname, self.settings = (
             worker,
             worker.app,
             worker.hostname,
             boot.settings,
         )
-        self.consumer: Any = None  # set once it has learnt the other workers' revokes
-        self.intake = intake
+        self.celery_consumer: Any = None  # set once it has learnt the other workers' revokes
+        self.broker = broker
         self.stopping = False
         self.warmed_up = threading.Event()
         self.loop = Loop()
@@ -67,12 +66,12 @@ class Engine:
         self.scheduler = Scheduler(self.lane_specs, binpack=self.settings.placement == "binpack")
         self.catalog = Catalog(self)
         self.events = Events(self.app, self.hostname)
-        self.fleet = Fleet(self)
+        self.peers = Peers(self)
         self.queues = Queues(self, selection)
-        self.desk = Desk(self)
+        self.messages = Messages(self)
         self.recovery = Recovery(self)
         self.lodgings = Lodgings(self)
-        self.line = Line(self)
+        self.reservations = Reservations(self)
         self.loads = Loads(self)
         self.evictions = Evictions(self)
         self.runs = Runs(self)
@@ -88,19 +87,19 @@ class Engine:
         self._connect_at = self._upkeep_at = self._glance_at = self._save_at = 0.0
         for name in known_names():
             if (listing := self.catalog.get(name)) and listing.preload and listing.lodges:
-                self.line.asked_for.add(listing)
+                self.reservations.asked_for.add(listing)
 
     def _open_cards(self, devices: Sequence[Device]) -> None:
         folder, vram, ram = self.settings.ledger_dir, self.settings.vram_budget, self.settings.ram_budget
         self.all_cards = [
-            Card(self, Ledger(folder, each, vram if each.is_gpu else vram or ram)) for each in devices
+            DeviceState(self, Ledger(folder, each, vram if each.is_gpu else vram or ram)) for each in devices
         ]
         self.cards = {card.id: card for card in self.all_cards}  # those that the scheduler drives
         self.cpu = next((card for card in self.all_cards if not card.device.is_gpu), None)
         if not self.cpu and any(
             each.cpu_fallback is not None or each.traits.remote for each in models.values()
         ):
-            self.cpu = Card(self, Ledger(folder, cpu_beside(devices), ram), scheduled=False)
+            self.cpu = DeviceState(self, Ledger(folder, cpu_beside(devices), ram), scheduled=False)
             self.all_cards.append(self.cpu)
 
     # For Celery's thread
@@ -144,7 +143,9 @@ class Engine:
         try:
             self.app.set_current()
             wake_at = 0.0
-            while not self.stopping or any(self.residents()) or (self.desk.failing and not self._aborting):
+            while (
+                not self.stopping or any(self.residents()) or (self.messages.failing and not self._aborting)
+            ):
                 self.loop.run_once(wake_at)
                 wake_at = self._turn()
         except BaseException:
@@ -153,7 +154,7 @@ class Engine:
             self._failed = True
         finally:
             self.warmed_up.set()
-            self.line.leave()
+            self.reservations.leave()
             self.launcher.close()
             self._save()
             self._hand_back()
@@ -166,8 +167,8 @@ class Engine:
         self.stopping |= self._aborting or _is_set(_state.should_stop)
         if self.stopping:
             self._wind_down()
-        wake_at = min(self._survey(), time.monotonic() + 0.1 if self.stopping else math.inf)
-        if not self.consumer:
+        wake_at = min(self._usage(), time.monotonic() + 0.1 if self.stopping else math.inf)
+        if not self.celery_consumer:
             return wake_at
         try:
             return min(wake_at, self._work())
@@ -176,7 +177,7 @@ class Engine:
             for resident in self.residents():
                 self.runs.drop_held(resident)
                 if self.runs.recall(resident):
-                    self.evictions.evict(resident, "the lease was lost", self.recovery.blameless)
+                    self.evictions.evict(resident, "the lease was lost", self.recovery.requeue_uncounted)
             self._disconnected()
         except BrokerUnavailable as error:
             if self._offline_since is None:
@@ -187,35 +188,39 @@ class Engine:
         return min(wake_at, self._connect_at)
 
     def _work(self) -> float:
-        intake, now = self.intake, time.monotonic()
+        broker, now = self.broker, time.monotonic()
         if not self._online:
             if now < self._connect_at:
                 return self._connect_at
             self._connect()
-        self.events.follow(self.consumer)
+        self.events.follow(self.celery_consumer)
         if now >= self._upkeep_at:
             self._upkeep()
-        if self._has_news or now >= intake.due_at():
+        if self._has_news or now >= broker.due_at():
             self._has_news = False
-            changes = intake.changes()
+            changes = broker.changes()
             self.queues.update(changes.depths)
             if changes.notices:
-                self.fleet.hear(changes.notices)
+                self.peers.hear(changes.notices)
         wake_at = math.inf if self.stopping or not self.launcher.ready else self._decide()
-        intake.flush()
-        self.fleet.publish()
+        broker.flush()
+        self.peers.publish()
         self.events.flush()
-        return min(wake_at, self._upkeep_at, intake.due_at())
+        return min(wake_at, self._upkeep_at, broker.due_at())
 
     def _decide(self) -> float:
         self.runs.feed()
-        self.loads.fail_doomed()
+        self.loads.fail_backlog()
         wake_at = self._follow(self.scheduler, self.cards)
-        if time.monotonic() >= self.line.due_at:
-            self.line.tend()
+        if time.monotonic() >= self.reservations.due_at:
+            self.reservations.poll()
         for lodging in list(self.lodgings.all):
             wake_at = min(wake_at, self._follow(lodging.scheduler, {lodging.id: lodging}))
-        return 0.0 if self.loads.doomed and not self.desk.failing else min(wake_at, self.line.due_at)
+        return (
+            0.0
+            if self.loads.backlog_to_fail and not self.messages.failing
+            else min(wake_at, self.reservations.due_at)
+        )
 
     def _follow(self, scheduler: Scheduler, sites: Mapping[str, Site]) -> float:
         for _ in range(_DECISIONS_PER_TURN):
@@ -235,7 +240,7 @@ class Engine:
                 return math.inf  # a lodging whose resident has gone
         return 0.0
 
-    def _survey(self) -> float:
+    def _usage(self) -> float:
         """Devices are read often only while that could change something."""
         now = time.monotonic()
         every = 0.25 if self.queues.depths or self.runs.busy else 2.0
@@ -246,22 +251,22 @@ class Engine:
             measuring = any(
                 each.exclusive and (each.listing.trial or each.listing.unknown) for each in card.tenants
             )
-            pause = 0.025 if measuring else 0.05 if card.survey.waiters and card.tenants else every
-            if now >= card.surveyed_at + pause or (glance and card.tenants and card.ledger.has_waiters()):
+            pause = 0.025 if measuring else 0.05 if card.usage.waiters and card.tenants else every
+            if now >= card.read_at + pause or (glance and card.tenants and card.ledger.has_waiters()):
                 card.refresh()
-            if card.tended_at != card.surveyed_at:  # others refresh it too
-                card.tended_at = card.surveyed_at
+            if card.tended_at != card.read_at:  # others refresh it too
+                card.tended_at = card.read_at
                 self._tend(card)
-            due = min(due, card.surveyed_at + pause, self._glance_at if card.tenants else math.inf)
+            due = min(due, card.read_at + pause, self._glance_at if card.tenants else math.inf)
         return due
 
-    def _tend(self, card: Card) -> None:
-        self.line.give_way(card)
+    def _tend(self, card: DeviceState) -> None:
+        self.reservations.give_way(card)
         for resident in list(card.tenants):
             if resident.phase == "ready" and not resident.held:
-                self.fleet.pass_on(resident)
-            if resident.phase == "ready" and not resident.flights:
-                if card.closed and not card.quiet:
+                self.peers.pass_on(resident)
+            if resident.phase == "ready" and not resident.calls:
+                if card.closed and not card.exclusive_loader:
                     self.runs.drop_held(resident)
                 if resident.exclusive and not resident.held:
                     self.recovery.ran_exclusively(resident, None)
@@ -274,9 +279,9 @@ class Engine:
     def _upkeep(self) -> None:
         now = time.monotonic()
         self._upkeep_at = now + self.settings.lease / 6
-        if orphans := self.intake.upkeep():
+        if orphans := self.broker.upkeep():
             logger.warning("A worker was lost. Its %d GPU tasks go back to their queues.", len(orphans))
-            self.desk.adopt(orphans)
+            self.messages.adopt(orphans)
         self.runs.flag_slow()
         for key in list(self.queues.depths):
             if (listing := self.catalog.listings.get(key.model)) and listing.missing:
@@ -285,7 +290,7 @@ class Engine:
         if now >= self._save_at:
             self._save()
         seconds = self.runs.seconds_per_task()
-        self.intake.publish(notices.PACE, {"devices": len(self.cards), "seconds": seconds})
+        self.broker.publish(notices.PACE, {"devices": len(self.cards), "seconds": seconds})
 
     def _save(self) -> None:
         self._save_at = time.monotonic() + _SAVE_EVERY
@@ -294,10 +299,10 @@ class Engine:
 
     def _connect(self) -> None:
         keys = [*self.queues.declared(), *self.queues.depths]
-        self.fleet.forget()
-        self.intake.connect(map(self.queues.name, keys))
+        self.peers.forget()
+        self.broker.connect(map(self.queues.name, keys))
         self._online = self._has_news = True
-        self._listening = self.intake.fileno()
+        self._listening = self.broker.fileno()
         if self._listening is not None:
             self.loop.watch(self._listening, self._on_news)
         if self._offline_since is not None:
@@ -314,15 +319,15 @@ class Engine:
             self._listening = None
 
     def _wind_down(self) -> None:
-        self.line.leave()
+        self.reservations.leave()
         for resident in self.residents():
             if resident.phase != "leaving" and (not self.runs.recall(resident) or self._aborting):
-                self.evictions.evict(resident, "the worker is stopping", self.recovery.blameless)
+                self.evictions.evict(resident, "the worker is stopping", self.recovery.requeue_uncounted)
 
     def _hand_back(self) -> None:
         """Acks that can't be sent would make finished tasks run again, so a warm shutdown waits a little."""
         deadline = time.monotonic() + (0 if self._aborting else self.settings.lease)
-        while self.consumer and not self._online:
+        while self.celery_consumer and not self._online:
             with contextlib.suppress(BrokerUnavailable, LeaseLost):
                 self._connect()
             if time.monotonic() >= deadline or _is_set(_state.should_terminate):
@@ -332,7 +337,7 @@ class Engine:
         self.events.close()
         try:
             # Claims left to expire count as lost, so a message that caused this can't go round for ever.
-            self.intake.flush() if self._failed else self.intake.close()
+            self.broker.flush() if self._failed else self.broker.close()
         except BrokerUnavailable as error:
             logger.warning(
                 "%s Tasks that this worker holds go back to their queues when its lease ends.", error

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DeviceError
-from ..runner.handle import Runner
 from ..runner.protocol import Sleep
 from ..units import MIB, format_size
+from .io.runners import Runner
 from .lodgings import Lodging
-from .resident import Flight, Resident
+from .resident import PendingCall, Resident
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -33,7 +33,7 @@ class Evictions:
         self,
         resident: Resident,
         reason: str,
-        ending: Callable[[Flight], None] | None = None,
+        on_abort: Callable[[PendingCall], None] | None = None,
         *,
         for_good: bool = False,
         failed: bool = False,
@@ -54,19 +54,19 @@ class Evictions:
         if phase == "ready":
             engine.recorder.evicted(resident, reason)
         engine.runs.recall(resident)
-        if phase == "loading" or resident.flights:
-            resident.ending = ending or engine.recovery.preempted
+        if phase == "loading" or resident.calls:
+            resident.on_abort = on_abort or engine.recovery.preempted
             resident.runner.kill()
             # A process stuck in the driver can take minutes to die, and its tasks needn't wait for that.
             resident.timer = engine.loop.later(_KILL_SECONDS, lambda: engine.recovery.runner_ended(resident))
-        elif phase == "ready" and resident.listing.model.traits.sleeps and not (ending or for_good):
+        elif phase == "ready" and resident.listing.model.traits.sleeps and not (on_abort or for_good):
             self._when_quiet(resident, lambda: resident.runner.send(Sleep()))
             resident.timer = engine.loop.later(_SLEEP_SECONDS, resident.runner.kill)
         else:
             self._when_quiet(resident, resident.runner.stop)
 
     def _when_quiet(self, resident: Resident, action: Callable[[], None]) -> None:
-        if any(card.quiet for card in resident.cards):
+        if any(card.exclusive_loader for card in resident.cards):
             self._postponed.append(lambda: self._when_quiet(resident, action))
         elif resident.runner.status is None:
             action()
@@ -82,7 +82,7 @@ class Evictions:
         resident.timer.cancel()
         if resident.phase in ("ready", "asleep"):
             for card, reservation in zip(resident.cards, resident.reservations, strict=True):
-                reservation.foreign_before = card.survey.foreign
+                reservation.foreign_before = card.usage.foreign
         resident.phase = "leaving"
         if resident.site.residents.get(resident.name) is resident:
             resident.site.scheduler.evict_started(resident.site.id, resident.name, time.monotonic())
@@ -94,14 +94,14 @@ class Evictions:
             runner = resident.runner
             logger.error(
                 "The runner of %s on %s ended unexpectedly: %s.%s",
-                resident.name, resident.where, runner.fate, runner.stack and f"\n{runner.stack}",
+                resident.name, resident.where, runner.exit_reason, runner.stack and f"\n{runner.stack}",
             )  # fmt: skip
             if runner.pid:
-                engine.recorder.crashed(resident, runner.fate)
+                engine.recorder.crashed(resident, runner.exit_reason)
             if phase == "loading":
                 engine.loads.died_loading(resident)
             elif phase == "ready":
-                engine.recorder.evicted(resident, f"its runner ended: {resident.runner.fate}")
+                engine.recorder.evicted(resident, f"its runner ended: {resident.runner.exit_reason}")
             engine.runs.drop_held(resident)
         resident.timer.cancel()
         engine.recovery.runner_ended(resident)
@@ -113,7 +113,7 @@ class Evictions:
         engine = self._engine
         try:
             lingering = max(
-                each.ledger.survey().foreign - each.foreign_before for each in resident.reservations
+                each.ledger.usage().foreign - each.foreign_before for each in resident.reservations
             )
         except DeviceError:
             lingering = 0  # the card admits nothing until it can be read
@@ -145,13 +145,13 @@ class Evictions:
             if isinstance(site, Lodging):
                 engine.lodgings.all.remove(site)
         for card in resident.cards:
-            card.surveyed_at = 0.0
+            card.read_at = 0.0
         if resident.passed_on:
-            engine.fleet.defer(resident.listing, 1.0, "it is another worker's turn")
-        engine.fleet.count_copies(resident.listing)
-        engine.line.due_at = 0.0
+            engine.peers.defer(resident.listing, 1.0, "it is another worker's turn")
+        engine.peers.count_copies(resident.listing)
+        engine.reservations.due_at = 0.0
         if resident.listing.pin and resident.listing.preload and resident.listing.lodges:
-            engine.line.asked_for.add(resident.listing)
+            engine.reservations.asked_for.add(resident.listing)
 
     # Sleep: a server that is slow to start keeps its process, and a little memory
 

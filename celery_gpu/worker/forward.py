@@ -7,15 +7,14 @@ from typing import Any
 
 from celery.worker.request import Request
 
-from .. import headers
+from ..broker import for_sending
+from ..client.choices import TaskOptions, choose, declared_for, with_inherited
+from ..client.plugin import installed, plugin_for
+from ..core import headers
+from ..core.lanes import queue_name
 from ..errors import ConfigurationError, NotInstalled
-from ..intake import for_sending
-from ..lanes import queue_name
-from ..plugin import installed, plugin_for
-from ..routing import choose, declared_for, with_inherited
-from ..task import TaskOptions
-from .desk import exception_info
 from .job import decode
+from .messages import exception_info
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import strategy
 from celery.worker.request import Request
 
-from .. import headers
-from ..intake import Claim
+from ..broker import Claim
+from ..core import headers
 from ..scheduling import QueueKey
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .resident import Flight
+    from .resident import PendingCall
 
     _Request: Any = Request
 else:
@@ -49,19 +49,19 @@ class Job(_Request):  # type: ignore[misc]
     marks: dict[str, Any]
     limits: tuple[float | None, ...]  # hard and soft
     admitted = False
-    flight: Flight | None = None  # while it runs
+    call: PendingCall | None = None  # while it runs
 
     def acknowledge(self) -> None:
         if not self.acknowledged:
             self.acknowledged: bool = True
-            self.engine.intake.ack(self.claim)
+            self.engine.broker.ack(self.claim)
 
     def reject(self, requeue: bool = False) -> None:
         if not self.acknowledged:
             if requeue:
-                self.engine.intake.release([self.claim], {})
+                self.engine.broker.release([self.claim], {})
             else:
-                self.engine.desk.bury(self.claim, "The task was rejected.")
+                self.engine.messages.dead_letter(self.claim, "The task was rejected.")
             self.acknowledged = True
             self.send_event("task-rejected", requeue=requeue)
 
@@ -80,11 +80,11 @@ class Job(_Request):  # type: ignore[misc]
                     name: self.request_dict.get(name)
                     for name in (headers.LANE, headers.MODEL, headers.PROJECT)
                 }
-            elif type == "task-started" and self.flight:
+            elif type == "task-started" and self.call:
                 fields |= {
-                    headers.DEVICE: self.flight.resident.where,
+                    headers.DEVICE: self.call.resident.where,
                     "gpu_wait": self.waited,
-                    "gpu_load": self.flight.load_seconds,
+                    "gpu_load": self.call.load_seconds,
                 }
             super().send_event(type, **fields)
 

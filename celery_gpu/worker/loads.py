@@ -6,16 +6,16 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .. import headers
+from ..core import headers
 from ..errors import DeviceError, LoadTimeout, OutOfMemory
 from ..hosting import Health
 from ..ledger import Reservation
-from ..model import resolve_model
+from ..models.model import resolve_model
 from ..runner.protocol import Failure, Loaded, LoadFailed, LoadModel, Report
 from ..scheduling import Load, QueueKey
 from ..units import format_duration, format_size
-from .card import Card
-from .catalog import Listing, Trial
+from .catalog import MeasuringRun, ModelEntry
+from .device_state import DeviceState
 from .job import Job
 from .resident import Resident, Site
 
@@ -29,7 +29,7 @@ _PATIENCE = 5.0  # a shorter spell of failed loads doesn't cost a model its whol
 
 
 @dataclass
-class _Doomed:
+class _Backlog:
     """The tasks that were waiting when their model proved to load nowhere."""
 
     count: int
@@ -40,29 +40,29 @@ class _Doomed:
 class Loads:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.doomed: dict[QueueKey, _Doomed] = {}
+        self.backlog_to_fail: dict[QueueKey, _Backlog] = {}
         self.waiting: list[Resident] = []
 
     def begin(self, decision: Load) -> None:
         engine = self._engine
         card, listing = engine.cards[decision.device], engine.catalog[decision.model]
-        if time.monotonic() - card.surveyed_at > _FRESH:
+        if time.monotonic() - card.read_at > _FRESH:
             card.refresh()
             return  # the scheduler is asked again
-        if engine.line.others_wait(card, listing, decision.queue) or (
+        if engine.reservations.others_wait(card, listing, decision.queue) or (
             listing.exclusive and card.neighbours()
         ):
             engine.scheduler.load_refused(listing.name, time.monotonic())  # it takes its turn in the line
             return
         job, exact_name = self._prepare(listing, decision.queue, [card], fallback=False)
         if exact_name:
-            engine.line.leave(listing)
+            engine.reservations.leave(listing)
             for victim in decision.evict:
                 engine.evictions.evict(card.residents[victim], f"to make room for {listing.name}")
             self._add(listing, exact_name, card, [card], decision.size, job, decision.reason, [])
 
-    def move_in(
-        self, listing: Listing, key: QueueKey | None, reservations: list[Reservation], fallback: bool
+    def load_reserved(
+        self, listing: ModelEntry, key: QueueKey | None, reservations: list[Reservation], fallback: bool
     ) -> None:
         """Load on memory that the ledger's line has granted."""
         engine, exact_name = self._engine, ""
@@ -85,26 +85,26 @@ class Loads:
 
     def _prepare(
         self,
-        listing: Listing,
+        listing: ModelEntry,
         key: QueueKey | None,
-        cards: list[Card],
+        cards: list[DeviceState],
         *,
         fallback: bool,
         claims: bool = True,
     ) -> tuple[Job | None, str]:
         """The message to load for, and the model's exact name; no name if the load is off."""
         engine, job = self._engine, None
-        if engine.catalog.look_again(listing) or engine.fleet.leaves_to_others(listing, key):
+        if engine.catalog.look_again(listing) or engine.peers.leaves_to_others(listing, key):
             return None, ""
-        if not engine.intake.register_load(listing.name):
-            engine.fleet.defer(listing, 0.05, "another worker has just begun loading it")
+        if not engine.broker.register_load(listing.name):
+            engine.peers.defer(listing, 0.05, "another worker has just begun loading it")
             return None, ""
         if key and claims:
-            jobs = engine.desk.claim(key, 1)
+            jobs = engine.messages.claim(key, 1)
             if jobs and fallback and engine.lodgings.too_soon(jobs[0], listing):
-                engine.desk.requeue(jobs)
+                engine.messages.requeue(jobs)
                 return None, ""
-            job = next(filter(engine.desk.admit, jobs), None)
+            job = next(filter(engine.messages.admit, jobs), None)
             if not job or (not (listing.exclusive or fallback) and engine.recovery.wants_device(job)):
                 return None, ""
         try:
@@ -116,18 +116,18 @@ class Loads:
             return None, ""
 
     def _add(
-        self, listing: Listing, exact_name: str, site: Site, cards: list[Card], size: int, job: Job | None,
+        self, listing: ModelEntry, exact_name: str, site: Site, cards: list[DeviceState], size: int, job: Job | None,
         reason: str, reservations: list[Reservation],
     ) -> None:  # fmt: skip
         engine, now, key = self._engine, time.monotonic(), job.key if job else None
         exclusive = listing.exclusive and cards[0] in engine.catalog.cards_for(listing)
         resident = Resident(
-            listing, exact_name, site, cards, size, now, exclusive, engine.line.rank(key), job
+            listing, exact_name, site, cards, size, now, exclusive, engine.reservations.rank(key), job
         )
         site.residents[listing.name] = resident
         self._reserved(resident, reservations)
         site.scheduler.load_started(site.id, listing.name, size, key, now)
-        engine.fleet.count_copies(listing)
+        engine.peers.count_copies(listing)
         logger.info("Loading %s (%s) on %s: %s", listing.name, format_size(size), resident.where, reason)
         self.waiting.append(resident)
         self.start_waiting()
@@ -147,7 +147,7 @@ class Loads:
         for resident in list(self.waiting):
             others = [each for card in resident.cards for each in card.tenants if each is not resident]
             changing = any(each.phase in ("loading", "leaving") for each in others)
-            if any(card.quiet for card in resident.cards) or (
+            if any(card.exclusive_loader for card in resident.cards) or (
                 changing and resident.listing.model.traits.quiet_start
             ):
                 continue
@@ -224,7 +224,7 @@ class Loads:
                 except DeviceError:
                     card.refresh()
             card.runner_memory = max(card.runner_memory, news.host_memory)
-            card.surveyed_at = 0.0
+            card.read_at = 0.0
             card.tell()
             if not news.hosted:  # a server proves itself by serving
                 card.model_worked(resident.name)
@@ -242,7 +242,7 @@ class Loads:
         engine.catalog.look_again(listing)
         engine.recorder.loaded(resident)
         resident.site.scheduler.load_finished(resident.site.id, resident.name, now)
-        engine.line.due_at = 0.0
+        engine.reservations.due_at = 0.0
         engine.evictions.after_quiet()
 
     def resize(self, resident: Resident, size: int) -> None:
@@ -260,7 +260,7 @@ class Loads:
     def _load_failed(self, resident: Resident, failure: Failure) -> None:
         engine, listing = self._engine, resident.listing
         engine.recorder.load_failed(resident, f"{failure.name}: {failure.text}")
-        may_grow = failure.out_of_memory and not engine.recovery.has_it_all(resident)
+        may_grow = failure.out_of_memory and not engine.recovery.has_whole_device(resident)
         job, resident.held = resident.held, None
         engine.evictions.evict(resident, "its load failed", failed=True)
         if failure.out_of_memory:
@@ -269,12 +269,12 @@ class Loads:
                 logger.warning(
                     "%s ran out of memory while loading, and gets %s to itself.", listing.name, resident.where
                 )
-                engine.catalog.set_trial(listing, Trial(job and job.key, resident.size + 1))
-                engine.desk.requeue([job] if job else [])
+                engine.catalog.set_trial(listing, MeasuringRun(job and job.key, resident.size + 1))
+                engine.messages.requeue([job] if job else [])
                 return
             error = OutOfMemory(engine.recovery.figures(f"Loading {listing.name}", resident, failure))
             failure = Failure.of(error, failure.traceback)
-        elif failure.spoilt:
+        elif failure.context_corrupt:
             resident.card.fault(failure.text)
         engine.catalog.set_trial(listing, None)
         self.failed(resident.cards, listing, job, failure)
@@ -284,39 +284,46 @@ class Loads:
         engine, job = self._engine, resident.held
         if not resident.runner.pid:
             return  # its fork server failed before it began
-        cause = f"The runner of {resident.name} ended while loading it: {resident.runner.fate}."
+        cause = f"The runner of {resident.name} ended while loading it: {resident.runner.exit_reason}."
         engine.recorder.load_failed(resident, cause)
         resident.held = None
         if job and job.mark(headers.CRASHES) + 1 < engine.settings.max_crashes:
-            engine.desk.requeue([job], {headers.CRASHES: job.mark(headers.CRASHES) + 1})
+            engine.messages.requeue([job], {headers.CRASHES: job.mark(headers.CRASHES) + 1})
             job = None
         self.failed(resident.cards, resident.listing, job, Failure.of(engine.recovery.lost(cause)))
 
-    def failed(self, cards: list[Card], listing: Listing, job: Job | None, failure: Failure) -> None:
+    def failed(
+        self, cards: list[DeviceState], listing: ModelEntry, job: Job | None, failure: Failure
+    ) -> None:
         """Its tasks are left to a device that can load it, or else fail with the loader's error."""
         engine, name, cause = self._engine, listing.name, f"{failure.name}: {failure.text}"
         logger.error("The model %s failed on %s.\n%s", name, cards[0].id, failure.traceback.rstrip())
         breaker, *_ = [card.model_failed(listing, cause) for card in cards]
-        engine.line.asked_for.discard(listing)
+        engine.reservations.asked_for.discard(listing)
         reason = f"The model {name} failed to load. {cause}"
-        if job and engine.fleet.could_run_elsewhere(job.key):
-            engine.desk.requeue([job])
+        if job and engine.peers.could_run_elsewhere(job.key):
+            engine.messages.requeue([job])
         elif job:
-            engine.desk.give_up(job, failure.exception(), reason, failure.traceback)
+            engine.messages.give_up(job, failure.exception(), reason, failure.traceback)
         if breaker.pause and breaker.last_at - breaker.first_at >= _PATIENCE:
             for key in (QueueKey(lane, name) for lane in engine.settings.lanes):
-                self.doomed[key] = _Doomed(engine.queues.available(key), failure, reason)
+                self.backlog_to_fail[key] = _Backlog(engine.queues.available(key), failure, reason)
 
-    def fail_doomed(self) -> None:
+    def fail_backlog(self) -> None:
         """A few at a time, so that other work goes on."""
         engine = self._engine
-        for key, doomed in list(self.doomed.items()):
-            if engine.desk.failing:
+        for key, backlog_to_fail in list(self.backlog_to_fail.items()):
+            if engine.messages.failing:
                 return
-            count = min(doomed.count, engine.queues.available(key), 16)
-            if not count or engine.fleet.could_run_elsewhere(key):
-                del self.doomed[key]
+            count = min(backlog_to_fail.count, engine.queues.available(key), 16)
+            if not count or engine.peers.could_run_elsewhere(key):
+                del self.backlog_to_fail[key]
                 continue
-            doomed.count -= count
-            for job in filter(engine.desk.admit, engine.desk.claim(key, count)):
-                engine.desk.give_up(job, doomed.failure.exception(), doomed.reason, doomed.failure.traceback)
+            backlog_to_fail.count -= count
+            for job in filter(engine.messages.admit, engine.messages.claim(key, count)):
+                engine.messages.give_up(
+                    job,
+                    backlog_to_fail.failure.exception(),
+                    backlog_to_fail.reason,
+                    backlog_to_fail.failure.traceback,
+                )

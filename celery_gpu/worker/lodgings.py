@@ -8,10 +8,10 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .. import headers
+from ..core import headers
 from ..scheduling import QueueKey, Scheduler
-from .card import Card
-from .catalog import Listing
+from .catalog import ModelEntry
+from .device_state import DeviceState
 from .job import Job
 from .resident import Resident
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Lodging:
-    def __init__(self, engine: Engine, listing: Listing, cards: list[Card], fallback: bool) -> None:
+    def __init__(self, engine: Engine, listing: ModelEntry, cards: list[DeviceState], fallback: bool) -> None:
         self.id = ", ".join(card.id for card in cards)
         self.listing, self.cards, self.fallback = listing, cards, fallback
         self.residents: dict[str, Resident] = {}
@@ -41,18 +41,18 @@ class Lodgings:
         self._engine = engine
         self._not_before: dict[QueueKey, float] = {}
 
-    def of(self, listing: Listing, *, fallback: bool) -> list[Resident]:
+    def of(self, listing: ModelEntry, *, fallback: bool) -> list[Resident]:
         lodgings = (each for each in self.all if each.listing is listing and each.fallback == fallback)
         return [resident for lodging in lodgings for resident in lodging.residents.values()]
 
-    def open(self, listing: Listing, cards: list[Card], fallback: bool) -> Lodging:
+    def open(self, listing: ModelEntry, cards: list[DeviceState], fallback: bool) -> Lodging:
         lodging = Lodging(self._engine, listing, cards, fallback)
         self.all.append(lodging)
         for lane in self._engine.settings.lanes:
             self._tell(lodging, QueueKey(lane, listing.name))
         return lodging
 
-    def redeclare(self, listing: Listing) -> None:
+    def redeclare(self, listing: ModelEntry) -> None:
         for lodging in self.all:
             if lodging.listing is listing:
                 lodging.declare()
@@ -68,7 +68,7 @@ class Lodgings:
             depth = 0
         lodging.scheduler.set_depth(key, depth, time.monotonic())
 
-    def tell_closed(self, card: Card) -> None:
+    def tell_closed(self, card: DeviceState) -> None:
         for lodging in self.all:
             if card in lodging.cards:
                 closed = next(filter(None, (each.closed for each in lodging.cards)), "")
@@ -76,7 +76,7 @@ class Lodgings:
 
     # CPU fallback
 
-    def falls_back(self, listing: Listing, key: QueueKey) -> bool:
+    def falls_back(self, listing: ModelEntry, key: QueueKey) -> bool:
         """Whether the queue's first task has waited long enough, and the CPU would finish it no later."""
         engine, now = self._engine, time.monotonic()
         if not engine.catalog.can_fall_back(listing) or key not in engine.queues.filled_at:
@@ -86,7 +86,7 @@ class Lodgings:
         )
         return now >= due and not self._gpu_is_sooner(listing, now - max(due, engine.queues.served_at[key]))
 
-    def too_soon(self, job: Job, listing: Listing) -> bool:
+    def too_soon(self, job: Job, listing: ModelEntry) -> bool:
         """A queue can be long-lived while its first task is new. If so, the job is put back."""
         sent_at = job.request_dict.get(headers.SENT_AT)
         waited = time.time() - sent_at if isinstance(sent_at, float) else -1
@@ -96,9 +96,9 @@ class Lodgings:
         self.tell_depth(job.key)
         return True
 
-    def _gpu_is_sooner(self, listing: Listing, overdue: float) -> bool:
+    def _gpu_is_sooner(self, listing: ModelEntry, overdue: float) -> bool:
         engine = self._engine
-        gpus = [card for card in engine.cards.values() if not card.closed and not card.objection(listing)]
+        gpus = [card for card in engine.cards.values() if not card.closed and not card.refusal(listing)]
         if not engine.cpu or not gpus:
             return False
         if any(
@@ -118,7 +118,7 @@ class Lodgings:
             return False  # whatever was guessed has proved wrong
         for card in gpus:
             resident = any(each.listing is listing for each in card.tenants)
-            if not resident and card.survey.room + sum(
+            if not resident and card.usage.room + sum(
                 t.size for t in card.tenants if not t.listing.pin
             ) < engine.catalog.size_on(listing, card):
                 continue  # others hold it, for who knows how long

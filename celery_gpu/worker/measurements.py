@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..model import GpuModel
-from ..settings import Settings
+from ..core.settings import Settings
+from ..models.model import GpuModel
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..lanes import queue_name
-from ..loop import Timer
-from ..model import known_names
+from ..core.lanes import queue_name
+from ..core.selection import Selection
+from ..models.model import known_names
 from ..scheduling import QueueKey
-from ..selection import Selection
+from .io.loop import Timer
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -57,7 +57,7 @@ class Queues:
             self.depths[key] = depth
             if not before:
                 self.filled_at[key] = self.served_at[key] = now
-                self._engine.line.due_at = 0.0
+                self._engine.reservations.due_at = 0.0
             elif depth < before:
                 self.served_at[key] = now
         if key in self.pauses and depth >= self.pauses[key].until_depth:
@@ -87,8 +87,8 @@ class Queues:
     def retell(self) -> None:
         for key in self.depths:
             self._tell(key)
-        self._engine.fleet.profile_changed = True
-        self._engine.line.due_at = 0.0
+        self._engine.peers.profile_changed = True
+        self._engine.reservations.due_at = 0.0
 
     def _tell(self, key: QueueKey) -> None:
         engine = self._engine

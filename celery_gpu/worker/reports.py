@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from ..core.torch_memory import Memory
 from ..hosting import Health
-from ..runner.protocol import End, Memory, Outcome, Report
-from .resident import Flight, Resident
+from ..runner.protocol import End, Outcome, Report
+from .resident import PendingCall, Resident
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -29,15 +30,15 @@ class Reports:
         count, seconds, key = 0, 0.0, resident.queue
         outcomes: list[Outcome] = []
         for ticket, started, ended, outcomes in report.calls:
-            flight = resident.flights.pop(ticket)
-            flight.cancel_timers()
-            if flight.started is None:
-                runs.accept(flight, started, running=False)
-            flight.started, flight.ended, key = started, ended, flight.jobs[0].key
+            call = resident.calls.pop(ticket)
+            call.cancel_timers()
+            if call.started is None:
+                runs.accept(call, started, running=False)
+            call.started, call.ended, key = started, ended, call.jobs[0].key
             count, seconds = count + len(outcomes), seconds + ended - started
             if outcomes[0][0] <= End.RAISED:
-                runs.pace(flight.jobs[0].task, resident).add(ended - started, len(outcomes))
-            self._end(flight, outcomes)
+                runs.pace(call.jobs[0].task, resident).add(ended - started, len(outcomes))
+            self._end(call, outcomes)
         for task, size in report.batch_limits.items():
             logger.warning(
                 "%s ran out of memory on %s, so its batches now hold %d.", task, resident.name, size
@@ -50,9 +51,10 @@ class Reports:
         site.scheduler.run_progress(site.id, key, count, seconds / resident.listing.concurrency, now)
         if report.health:
             self.health(resident, report.health)
-        if report.spoilt and resident.phase == "ready":
+        if report.context_corrupt and resident.phase == "ready":
             cause = next(
-                (value.text for end, value, _ in outcomes if getattr(value, "spoilt", False)), "a CUDA error"
+                (value.text for end, value, _ in outcomes if getattr(value, "context_corrupt", False)),
+                "a CUDA error",
             )
             resident.card.fault(cause.partition("\n")[0])
             engine.evictions.evict(resident, "its CUDA context is spoilt", engine.recovery.suspect)
@@ -61,7 +63,7 @@ class Reports:
                 card.worked()
                 card.model_worked(resident.name)
             runs.expect_report(resident, afresh=True)
-        if not resident.flights:
+        if not resident.calls:
             self.idle(resident)
 
     def health(self, resident: Resident, health: Health) -> None:
@@ -69,26 +71,26 @@ class Reports:
         if health.state == "dead":
             self._engine.recovery.server_died(resident, health.detail)
 
-    def _end(self, flight: Flight, outcomes: list[Outcome]) -> None:
+    def _end(self, call: PendingCall, outcomes: list[Outcome]) -> None:
         engine, cut_short, lost = self._engine, [], None
-        for job, (end, value, runtime) in zip(flight.jobs, outcomes, strict=True):
+        for job, (end, value, runtime) in zip(call.jobs, outcomes, strict=True):
             if end is End.SUCCEEDED:
-                engine.desk.succeeded(job, value, runtime)
+                engine.messages.succeeded(job, value, runtime)
             elif end in (End.STOPPED, End.SERVER_LOST):
                 cut_short.append(job)
                 lost = value or lost
             else:
-                engine.recovery.unsuccessful(flight.resident, job, end, value)
-        flight.jobs = cut_short
-        if cut_short and flight.ending:
-            flight.ending(flight)
+                engine.recovery.unsuccessful(call.resident, job, end, value)
+        call.jobs = cut_short
+        if cut_short and call.on_abort:
+            call.on_abort(call)
         elif lost:
-            engine.recovery.crashed(flight, lost.text, error=lost.exception())
+            engine.recovery.crashed(call, lost.text, error=lost.exception())
 
     @staticmethod
     def _note_memory(resident: Resident, memory: Memory) -> None:
         card, reservation = resident.card, resident.reservations[0]
-        if memory.held and reservation.entry.pid and reservation.measure(card.survey) is None:
+        if memory.held and reservation.entry.pid and reservation.measure(card.usage) is None:
             reservation.update(held=resident.context + memory.held)
         if memory.peak:
             resident.rise = 0
@@ -100,7 +102,7 @@ class Reports:
         if key is None:
             return
         del engine.runs.busy[resident]
-        resident.queue, resident.hungry = None, False
+        resident.queue, resident.accepts_more = None, False
         if resident.phase != "ready":
             return
         resident.site.scheduler.run_finished(resident.site.id, resident.name, time.monotonic())

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from ..hosting import Health
 from ..ledger import Reservation
-from ..loop import Timer
-from ..runner.handle import Runner
 from ..scheduling import QueueKey, Scheduler
+from .io.loop import Timer
+from .io.runners import Runner
 
 if TYPE_CHECKING:
-    from .card import Card
-    from .catalog import Listing
+    from .catalog import ModelEntry
+    from .device_state import DeviceState
     from .job import Job
 
 
@@ -25,7 +25,7 @@ class Site(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class PendingCall:
     """A call that has been sent to the runner, and not reported on yet."""
 
     ticket: int
@@ -37,9 +37,9 @@ class Flight:
     ended: float | None = None
     load_seconds: float = 0.0  # if its model was loaded for it
     timers: tuple[Timer, ...] = ()
-    company: int = 0  # the most calls that have run beside it
+    max_concurrent: int = 0  # the most calls that have run beside it
     slow: bool = False
-    ending: Callable[[Flight], None] | None = None  # what becomes of it, if the worker stops it
+    on_abort: Callable[[PendingCall], None] | None = None  # what becomes of it, if the worker stops it
 
     def cancel_timers(self) -> None:
         for timer in self.timers:
@@ -48,10 +48,10 @@ class Flight:
 
 @dataclass(eq=False)
 class Resident:
-    listing: Listing
+    listing: ModelEntry
     exact_name: str  # as the loader spells it
     site: Site
-    cards: list[Card]
+    cards: list[DeviceState]
     size: int  # on each, with the context
     since: float  # when it was decided on, and then when it was ready
     exclusive: bool
@@ -72,20 +72,22 @@ class Resident:
     hosted: bool = False
     health: Health | None = None
     queue: QueueKey | None = None  # whose tasks it is running
-    flights: dict[int, Flight] = field(default_factory=dict)
-    hungry: bool = False  # more calls may be sent before these end
+    calls: dict[int, PendingCall] = field(default_factory=dict)
+    accepts_more: bool = False  # more calls may be sent before these end
     tasks_run: int = 0
     retiring: str = ""  # why it is evicted once it is idle
     passed_on: bool = False  # it leaves so that another worker can load it
-    wanted_on: dict[Card, str] = field(default_factory=dict)  # the same, for as long as a waiter needs it
-    ending: Callable[[Flight], None] | None = None  # what becomes of its calls, if the worker kills it
+    wanted_on: dict[DeviceState, str] = field(
+        default_factory=dict
+    )  # the same, for as long as a waiter needs it
+    on_abort: Callable[[PendingCall], None] | None = None  # what becomes of its calls, if the worker kills it
 
     @property
     def name(self) -> str:
         return self.listing.name
 
     @property
-    def card(self) -> Card:
+    def card(self) -> DeviceState:
         return self.cards[0]
 
     @property

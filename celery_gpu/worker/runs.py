@@ -7,16 +7,16 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from .. import headers
+from ..core import headers
 from ..errors import BrokerUnavailable
 from ..runner.protocol import Call
 from ..scheduling import QueueKey
 from ..units import format_duration
-from .card import Card
+from .device_state import DeviceState
 from .job import Job
 from .lodgings import Lodging
-from .pace import CHUNK, Pace
-from .resident import Flight, Resident
+from .resident import PendingCall, Resident
+from .run_times import CHUNK, RunTimes
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -28,18 +28,18 @@ _STALL = 0.04  # with no report for this long, calls that wait in a runner go ba
 
 class Runs:
     def __init__(self, engine: Engine) -> None:
-        self.paces: dict[tuple[str, str, str], Pace] = {}  # by task, model and type of device
+        self.paces: dict[tuple[str, str, str], RunTimes] = {}  # by task, model and type of device
         self.busy: dict[Resident, None] = {}
         self._engine = engine
         self._tickets = itertools.count()
         self._heads: dict[QueueKey, Any] = {}  # the task last seen at the head of each queue
         self._waited_for: dict[QueueKey, str] = {}
 
-    def pace(self, task: Any, resident: Resident) -> Pace:
+    def pace(self, task: Any, resident: Resident) -> RunTimes:
         key = (task.name, resident.listing.name, resident.cards[0].device.name)
         if key not in self.paces:
             known = self._engine.catalog.measurements.get(key[1], resident.listing.model, key[2])
-            self.paces[key] = Pace(
+            self.paces[key] = RunTimes(
                 task.gpu.batch_size or 1, known.runs.get(task.name, task.gpu.expected_time)
             )
         return self.paces[key]
@@ -57,7 +57,7 @@ class Runs:
     def feed(self) -> None:
         """Send the next short calls while the last ones run, and fill a concurrent model's free places."""
         for resident in list(self.busy):
-            while resident.hungry and not resident.must_leave and (key := self._next_queue(resident)):
+            while resident.accepts_more and not resident.must_leave and (key := self._next_queue(resident)):
                 if not self._send(resident, key, self._gather(resident, key), None):
                     # What it claimed was not due, or was revoked. The queue is looked at again next turn.
                     self._engine.loop.later(0, lambda: None)
@@ -66,7 +66,7 @@ class Runs:
     def _next_queue(self, resident: Resident) -> QueueKey | None:
         engine, site, key = self._engine, resident.site, resident.queue
         if resident.threaded:
-            if len(resident.flights) >= resident.listing.concurrency or self.tasks_left(resident) <= 0:
+            if len(resident.calls) >= resident.listing.concurrency or self.tasks_left(resident) <= 0:
                 return None
             keys = [
                 each
@@ -74,7 +74,7 @@ class Runs:
                 if engine.queues.available(each := QueueKey(lane, resident.name))
             ]
         elif key and engine.queues.available(key) >= self.pace(self._heads[key], resident).batch_size:
-            keys = [key] if sum(flight.last for flight in resident.flights.values()) < 2 else []
+            keys = [key] if sum(call.last for call in resident.calls.values()) < 2 else []
         else:
             return None
         return next(
@@ -88,17 +88,17 @@ class Runs:
             # The first claim goes by the last task seen; if the head is another, it may want more.
             for _ in range(2):
                 task = jobs[0].task if jobs else self._heads.get(key)
-                wanted = min(self._appetite(task, resident), self.tasks_left(resident)) - len(jobs)
+                wanted = min(self._claim_size(task, resident), self.tasks_left(resident)) - len(jobs)
                 if wanted > 0 and (not jobs or engine.queues.available(key)):
-                    jobs += engine.desk.claim(key, int(wanted))
+                    jobs += engine.messages.claim(key, int(wanted))
                 if not jobs or jobs[0].task is task:
                     break
         except BrokerUnavailable:
-            engine.desk.requeue([job for job in jobs if job is not resident.held])
+            engine.messages.requeue([job for job in jobs if job is not resident.held])
             raise
         return jobs
 
-    def _appetite(self, task: Any, resident: Resident) -> int:
+    def _claim_size(self, task: Any, resident: Resident) -> int:
         if not task:
             return 1
         pace = self.pace(task, resident)
@@ -107,7 +107,7 @@ class Runs:
     def tasks_left(self, resident: Resident) -> float:
         most = self._engine.worker.max_tasks_per_child
         return (
-            most - resident.tasks_run - sum(len(f.jobs) for f in resident.flights.values())
+            most - resident.tasks_run - sum(len(f.jobs) for f in resident.calls.values())
             if most
             else math.inf
         )
@@ -121,51 +121,52 @@ class Runs:
         self._heads[key] = (rest[0] if rest else jobs[-1]).task
         early = fallback and not held and engine.lodgings.too_soon(jobs[0], listing)
         if early or not groups or (not rest and self._waits_for_more(resident, key, groups)):
-            engine.desk.requeue(jobs)
-            resident.hungry &= bool(groups)  # the head of the queue needs the runner to itself
+            engine.messages.requeue(jobs)
+            resident.accepts_more &= bool(groups)  # the head of the queue needs the runner to itself
             return False
-        engine.desk.requeue(rest)
+        engine.messages.requeue(rest)
         if not (resident.exclusive or fallback) and engine.recovery.wants_device(groups[0][0]):
             return False
         groups = [
-            admitted for group in groups if (admitted := [job for job in group if engine.desk.admit(job)])
+            admitted for group in groups if (admitted := [job for job in group if engine.messages.admit(job)])
         ]
         if not groups:
             return False
 
-        flights = [
-            Flight(next(self._tickets), group, group is groups[-1], resident, len(group)) for group in groups
+        calls = [
+            PendingCall(next(self._tickets), group, group is groups[-1], resident, len(group))
+            for group in groups
         ]
-        flights[0].load_seconds = resident.load_seconds if held else 0.0
-        if not self._submit(resident, flights):
+        calls[0].load_seconds = resident.load_seconds if held else 0.0
+        if not self._submit(resident, calls):
             return False
-        was_idle = not resident.flights
-        resident.flights.update((flight.ticket, flight) for flight in flights)
-        resident.hungry = more
-        for flight in resident.flights.values() if resident.threaded else ():
-            flight.company = max(flight.company, len(resident.flights) - 1)
+        was_idle = not resident.calls
+        resident.calls.update((call.ticket, call) for call in calls)
+        resident.accepts_more = more
+        for call in resident.calls.values() if resident.threaded else ():
+            call.max_concurrent = max(call.max_concurrent, len(resident.calls) - 1)
         if was_idle or resident.threaded:
-            self.accept(flights[0], time.monotonic())
+            self.accept(calls[0], time.monotonic())
         if was_idle:
-            self._began(resident, key, flights[0])
+            self._began(resident, key, calls[0])
         self.expect_report(resident)
         return True
 
-    def _submit(self, resident: Resident, flights: list[Flight]) -> bool:
-        desk, where = self._engine.desk, resident.where
+    def _submit(self, resident: Resident, calls: list[PendingCall]) -> bool:
+        messages, where = self._engine.messages, resident.where
         try:
             resident.runner.submit(
                 [
                     Call(f.ticket, f.jobs[0].type, [job.to_run_on(where) for job in f.jobs], f.last)
-                    for f in flights
+                    for f in calls
                 ]
             )
         except Exception as error:  # arguments that can't be pickled, such as those nested too deep
-            jobs = [job for flight in flights for job in flight.jobs]
+            jobs = [job for call in calls for job in call.jobs]
             if len(jobs) > 1:
-                desk.requeue(jobs, {headers.ALONE: "batch"})
+                messages.requeue(jobs, {headers.ALONE: "batch"})
             else:
-                desk.give_up(jobs[0], error, f"Its arguments can't be passed to a runner: {error!r}")
+                messages.give_up(jobs[0], error, f"Its arguments can't be passed to a runner: {error!r}")
             return False
         return True
 
@@ -190,7 +191,7 @@ class Runs:
                 may_share and not job.runs_alone and (resident.threaded or (pace.short and task.acks_late))
             )
             has_room = not groups if resident.threaded else more and seconds < 2 * CHUNK
-            if rest or ((groups or resident.flights) and not (shares and has_room)):
+            if rest or ((groups or resident.calls) and not (shares and has_room)):
                 rest.append(job)
                 continue
             filling[together] = [job]
@@ -217,11 +218,11 @@ class Runs:
         self._engine.queues.pause(key, left, f"{first.name} waits for a full batch (batch_wait)", size)
         return True
 
-    def _began(self, resident: Resident, key: QueueKey, flight: Flight) -> None:
+    def _began(self, resident: Resident, key: QueueKey, call: PendingCall) -> None:
         resident.queue, self.busy[resident] = key, None
         resident.site.scheduler.run_started(
             resident.site.id, key, time.monotonic(),
-            expected=self.pace(flight.jobs[0].task, resident).expected,
+            expected=self.pace(call.jobs[0].task, resident).expected,
             preemptible=self.may_preempt(resident),
         )  # fmt: skip
         if resident.card.breaker.pause:
@@ -229,26 +230,26 @@ class Runs:
 
     def may_preempt(self, resident: Resident) -> bool:
         """Not where other calls may join it, since they would be stopped too."""
-        if resident.hungry and (not resident.threaded or resident.listing.model.concurrency > 1):
+        if resident.accepts_more and (not resident.threaded or resident.listing.model.concurrency > 1):
             return False
         most = self._engine.settings.max_preemptions
-        jobs = (job for flight in resident.flights.values() for job in flight.jobs)
+        jobs = (job for call in resident.calls.values() for job in call.jobs)
         return all(
             job.task.gpu.preemptible and job.task.acks_late and job.mark(headers.PREEMPTIONS) < most
             for job in jobs
         )
 
-    def accept(self, flight: Flight, started: float, *, running: bool = True) -> None:
-        engine, first = self._engine, flight.jobs[0]
-        flight.started = started
-        for job in flight.jobs:
-            engine.desk.accept(job, flight)
+    def accept(self, call: PendingCall, started: float, *, running: bool = True) -> None:
+        engine, first = self._engine, call.jobs[0]
+        call.started = started
+        for job in call.jobs:
+            engine.messages.accept(job, call)
         if running:
             hard, soft = first.limits
             if soft:
-                flight.timers += (engine.loop.later(soft, lambda: engine.recovery.soft_limit(flight, soft)),)
+                call.timers += (engine.loop.later(soft, lambda: engine.recovery.soft_limit(call, soft)),)
             if hard:
-                flight.timers += (engine.loop.later(hard, lambda: engine.recovery.hard_limit(flight, hard)),)
+                call.timers += (engine.loop.later(hard, lambda: engine.recovery.hard_limit(call, hard)),)
 
     # While they run
 
@@ -256,24 +257,24 @@ class Runs:
         if afresh:
             resident.timer.cancel()
         if (
-            resident.flights
+            resident.calls
             and not resident.timer.action
-            and next(reversed(resident.flights.values())).started is None
+            and next(reversed(resident.calls.values())).started is None
         ):
             resident.timer = self._engine.loop.later(_STALL, lambda: self.recall(resident))
 
-    def recall(self, resident: Resident) -> list[Flight]:
+    def recall(self, resident: Resident) -> list[PendingCall]:
         """Give back the calls that wait behind another. Returns those that are running."""
-        if not resident.flights or resident.threaded:
-            return list(resident.flights.values())
+        if not resident.calls or resident.threaded:
+            return list(resident.calls.values())
         if resident.phase == "ready":
             resident.timer.cancel()
-        resident.hungry = False
-        waiting = [resident.flights.pop(ticket) for ticket in sorted(resident.runner.recall())]
-        for flight in waiting:
-            flight.cancel_timers()
-        self._engine.desk.requeue([job for flight in waiting for job in flight.jobs])
-        running = next(reversed(resident.flights.values()), None)
+        resident.accepts_more = False
+        waiting = [resident.calls.pop(ticket) for ticket in sorted(resident.runner.recall())]
+        for call in waiting:
+            call.cancel_timers()
+        self._engine.messages.requeue([job for call in waiting for job in call.jobs])
+        running = next(reversed(resident.calls.values()), None)
         if not running:
             self._engine.reports.idle(resident)
         elif running.started is None:
@@ -283,21 +284,21 @@ class Runs:
     def drop_held(self, resident: Resident) -> None:
         if job := resident.held:
             resident.held = None
-            self._engine.desk.requeue([job])
+            self._engine.messages.requeue([job])
             resident.site.scheduler.run_dropped(resident.site.id, job.key, time.monotonic())
 
     def terminate(self, job: Job, number: int) -> None:
         for resident in list(self.busy):
-            flight = next((each for each in resident.flights.values() if job in each.jobs), None)
-            if flight and flight in self.recall(resident):
-                self._engine.recovery.revoke(flight, job, number)
+            call = next((each for each in resident.calls.values() if job in each.jobs), None)
+            if call and call in self.recall(resident):
+                self._engine.recovery.revoke(call, job, number)
 
-    def time_left(self, card: Card) -> float:
+    def time_left(self, card: DeviceState) -> float:
         """Until what runs on it has ended; infinite where that is not known."""
         now, left = time.monotonic(), 0.0
-        for flight in (each for resident in card.tenants for each in resident.flights.values()):
-            typical = self.pace(flight.jobs[0].task, flight.resident).typical
-            spent = now - (flight.started or now)
+        for call in (each for resident in card.tenants for each in resident.calls.values()):
+            typical = self.pace(call.jobs[0].task, call.resident).typical
+            spent = now - (call.started or now)
             left = max(
                 left, typical - spent if typical is not None and spent <= 1.5 * typical + 0.05 else math.inf
             )
@@ -305,14 +306,14 @@ class Runs:
 
     def flag_slow(self) -> None:
         now = time.monotonic()
-        for flight in (each for resident in self.busy for each in resident.flights.values()):
-            pace = self.pace(flight.jobs[0].task, flight.resident)
-            if flight.started is not None and not flight.slow and pace.is_slow(now - flight.started):
-                flight.slow = True
+        for call in (each for resident in self.busy for each in resident.calls.values()):
+            pace = self.pace(call.jobs[0].task, call.resident)
+            if call.started is not None and not call.slow and pace.is_slow(now - call.started):
+                call.slow = True
                 logger.warning(
                     "%s is slow: it has run for %s on %s, and usually takes %s.",
-                    flight.jobs[0].humaninfo(), format_duration(now - flight.started),
-                    flight.resident.where, format_duration(pace.typical or 0),
+                    call.jobs[0].humaninfo(), format_duration(now - call.started),
+                    call.resident.where, format_duration(pace.typical or 0),
                 )  # fmt: skip
 
     def seconds_per_task(self) -> dict[str, float]:

@@ -9,13 +9,13 @@ from typing import Any
 from celery import signals
 from kombu.utils.compat import detect_environment
 
+from ..client.choices import EACH, own_queue
+from ..client.task import GpuTask
+from ..core.lanes import Lanes, queue_name
+from ..core.selection import Selection
+from ..core.settings import Settings
 from ..errors import ConfigurationError, UnknownModel
-from ..lanes import Lanes, queue_name
-from ..model import get_model, resolve_model
-from ..routing import own_queue
-from ..selection import Selection
-from ..settings import Settings
-from ..task import EACH, GpuTask
+from ..models.model import get_model, resolve_model
 
 logger = logging.getLogger(__name__)
 

@@ -1,26 +1,25 @@
 """The bootsteps that run the GPU thread beside Celery's own pool."""
 
 import contextlib
+import functools
 import logging
 import sys
-import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery import bootsteps
-from celery.worker import state
 from kombu.common import ignore_errors
 
+from ..broker import open_admin, open_consumer
+from ..broker.queues import read_profiles, read_queues, unserved
+from ..client.choices import own_queue
+from ..client.plugin import plainly, plugin_for
+from ..compat.worker import call_first, filter_queue_changes, share_requests
+from ..core.lanes import queue_name
 from ..devices import discover
 from ..errors import BrokerUnavailable
-from ..intake import open_intake, open_store
-from ..lanes import queue_name
-from ..model import models
-from ..plugin import plainly, plugin_for
-from ..routing import own_queue
+from ..models.model import models
 from ..runner.locate import AppLocation
 from ..runner.protocol import Boot
-from ..snapshot import read_profiles, read_queues, unserved
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)
 from .engine import Engine
 from .job import Job
@@ -56,26 +55,26 @@ class GpuWorker(bootsteps.StartStopStep):
             return None
         startup.check_tasks(app, settings.lanes)
         startup.check_worker(worker, settings)
-        intake = open_intake(app, settings)
+        broker = open_consumer(app, settings)
         for lane in (
             selection.include & settings.lanes.keys()
         ):  # where a sender without the task's code puts it
             app.amqp.queues.select_add(app.amqp.queues.for_gpu(lane))
-        state.active_requests.__class__, state.reserved_requests.__class__ = _SharedWeakSet, _Reserved
+        share_requests(Job)
         startup.warn_of_worker_only_handlers()
         gpus = tuple(device for device in devices if device.is_gpu)
         return Engine(
             worker,
             Boot(AppLocation.of(app), worker.hostname, settings, tuple(devices), gpus),
             selection,
-            intake,
+            broker,
         )
 
     def start(self, parent: Any) -> None:
         if engine := parent.gpu:
             engine.start()
-            parent.wait_for_soft_shutdown = _first(engine.stop, parent.wait_for_soft_shutdown)
-            parent.reload = _first(lambda: engine.loop.post(engine.restart_runners), parent.reload)
+            call_first(parent, "wait_for_soft_shutdown", engine.stop)
+            call_first(parent, "reload", lambda: engine.loop.post(engine.restart_runners))
         if not getattr(parent, "quiet", True) and (parent.gpu or self._idle_reason):
             text = banner.banner(parent.gpu) if parent.gpu else banner.section([self._idle_reason])
             print(text, file=sys.__stdout__, flush=True)
@@ -109,12 +108,11 @@ class GpuConsumer(bootsteps.StartStopStep):
         if not (engine := parent.controller.gpu):
             return
         self._read_lanes_apart(parent, engine)
-        if not engine.consumer:
-            parent.add_task_queue = self._also_for_lanes(engine, parent.add_task_queue, wanted=True)
-            parent.cancel_task_queue = self._also_for_lanes(engine, parent.cancel_task_queue, wanted=False)
+        if not engine.celery_consumer:
+            filter_queue_changes(parent, functools.partial(self._change_queue, engine))
             _warn_of_unserved(engine)
             engine.warmed_up.wait()  # so that "ready" means that a task would start at once
-            engine.consumer = parent
+            engine.celery_consumer = parent
             engine.loop.post(lambda: None)
 
     def _read_lanes_apart(self, parent: Any, engine: Engine) -> None:
@@ -131,52 +129,23 @@ class GpuConsumer(bootsteps.StartStopStep):
         if self._second:
             ignore_errors(parent, self._second.cancel)
 
-    def _also_for_lanes(
-        self, engine: Engine, stock: Callable[..., None], *, wanted: bool
-    ) -> Callable[..., None]:
-        def change(queue: str, *args: Any, **kwargs: Any) -> None:
-            if parts := own_queue(engine.settings.lanes, queue):
-                name = queue_name(*parts)
-                engine.loop.post(lambda: engine.queues.select(name, wanted))
-                if self._second and not wanted:
-                    self._second.cancel_by_queue(name)
-            if not parts or not parts[1]:
-                stock(parts[0] if parts else queue, *args, **kwargs)
-
-        return change
+    def _change_queue(self, engine: Engine, queue: str, wanted: bool) -> str | None:
+        """Celery's own consumer keeps only ordinary queues and bare lanes."""
+        if not (parts := own_queue(engine.settings.lanes, queue)):
+            return queue
+        name = queue_name(*parts)
+        engine.loop.post(lambda: engine.queues.select(name, wanted))
+        if self._second and not wanted:
+            self._second.cancel_by_queue(name)
+        return None if parts[1] else parts[0]
 
 
 def _warn_of_unserved(engine: Engine) -> None:
     with (
         contextlib.suppress(BrokerUnavailable),
-        contextlib.closing(open_store(engine.app, engine.settings)) as store,
+        contextlib.closing(open_admin(engine.app, engine.settings)) as admin,
     ):
-        profile = engine.fleet.profile()
-        queues = read_queues(store, engine.settings.lanes, [profile, *read_profiles(store)])
+        profile = engine.peers.profile()
+        queues = read_queues(admin, engine.settings.lanes, [profile, *read_profiles(admin)])
         for line in unserved(queues):
             logger.warning("%s", line)
-
-
-def _first(action: Callable[[], Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    def both(*args: Any, **kwargs: Any) -> Any:
-        action()
-        return stock(*args, **kwargs)
-
-    return both
-
-
-class _SharedWeakSet(weakref.WeakSet[Any]):
-    """Celery's thread lists the requests while the GPU thread changes them."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return (item for reference in list(self.data) if (item := reference()) is not None)  # type: ignore[attr-defined]
-
-
-class _Reserved(_SharedWeakSet):
-    """--disable-prefetch and --autoscale take its length for the load on Celery's own pool."""
-
-    def __len__(self) -> int:
-        return sum(not isinstance(request, Job) for request in self)
-
-    def __bool__(self) -> bool:
-        return any(True for _ in self)  # `inspect reserved` asks

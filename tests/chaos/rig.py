@@ -9,14 +9,14 @@ import shutil
 
 import psutil
 
+from celery_gpu.broker import open_admin
+from celery_gpu.client.plugin import plugin_for
 from celery_gpu.devices import discover
-from celery_gpu.intake import open_store
 from celery_gpu.ledger import Ledger
-from celery_gpu.local import LocalRabbitMQ
-from celery_gpu.plugin import plugin_for
 from celery_gpu.testing import Cluster
+from tests.local.rabbitmq import LocalRabbitMQ
 
-from ..core.support import is_alive
+from ..support import is_alive
 from .workload import CARD, LANES, MODELS
 
 APP = "tests.chaos.app"
@@ -96,13 +96,13 @@ class Rig:
         return {id: json.loads(value) for id, value in zip(ids, values, strict=True) if value}
 
     def store(self):
-        return contextlib.closing(open_store(self.app, plugin_for(self.app).settings))
+        return contextlib.closing(open_admin(self.app, plugin_for(self.app).settings))
 
     def messages(self):
         """How many the broker holds, by place. RabbitMQ shows claimed ones only once given back."""
         with self.store() as store, self.cluster.redis.client() as client:
             counts = store.depths([f"{lane}.{model}" for lane in LANES for model in MODELS])
-            counts["parked"] = store.parked()
+            counts["parked"] = store.delayed()
             counts["claimed"] = sum(map(client.hlen, client.scan_iter("*claims*", 10_000, "hash")))
         return {place: count for place, count in counts.items() if count}
 

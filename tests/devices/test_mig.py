@@ -106,7 +106,7 @@ def test_a_gpu_without_memory_of_its_own_shares_ram_and_a_ledger_with_the_cpu(ca
     fallback = cpu_beside([gpu])
     assert (fallback.label, fallback.target) == ("CPU", "cpu")
     held = Ledger(tmp_path / "ledger", gpu, None).reserve(50 * GIB, "a")
-    assert Ledger(tmp_path / "ledger", fallback, None).survey().room == (90 - 20 - 50) * GIB
+    assert Ledger(tmp_path / "ledger", fallback, None).usage().room == (90 - 20 - 50) * GIB
     held.release()
     assert cpu_beside(find("1")) == find("cpu")[0]
 

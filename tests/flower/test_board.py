@@ -9,7 +9,7 @@ from tornado.escape import xhtml_escape
 
 from celery_gpu.flower import layout
 from celery_gpu.flower.site import Templates
-from celery_gpu.snapshot import Snapshot
+from celery_gpu.monitoring.snapshot import Snapshot
 
 from .names import markup
 

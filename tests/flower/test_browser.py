@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from ..apps.journal import flag
-from ..core.support import LANES
 from ..harness import missing
+from ..support import LANES
 from .names import markup
 from .support import BASIC_AUTH, LOGIN, flower_for, stored
 

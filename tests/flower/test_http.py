@@ -14,7 +14,7 @@ from celery_gpu.flower.site import ROUTES
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag
-from ..core.support import LANES, dead_letters, get
+from ..support import LANES, dead_letters, get
 from .names import markup
 from .support import BASIC_AUTH, flower_for, stored, wait_for_events
 

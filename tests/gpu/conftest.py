@@ -14,7 +14,7 @@ from celery_gpu.devices import discover
 from celery_gpu.testing import SimulatedCards, wait_until
 from celery_gpu.units import MIB
 
-from ..core.support import LANES
+from ..support import LANES
 from .report import KEY, Report
 
 REHEARSAL = bool(os.environ.get("GPU_TESTS_REHEARSAL"))

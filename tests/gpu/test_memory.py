@@ -7,7 +7,7 @@ import celery_gpu
 from celery_gpu.errors import OutOfMemory
 from celery_gpu.testing import wait_until
 
-from ..core.support import all_of, residents
+from ..support import all_of, residents
 
 TIMEOUT = 40
 

@@ -1,3 +1,3 @@
-"""The tests of `tests/pytorch`, on the card."""
+"""The tests of `tests/runner`, on the card."""
 
-from ..pytorch.test_runner import *  # noqa: F403
+from ..runner.test_runner import *  # noqa: F403

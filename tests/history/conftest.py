@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from celery_gpu.errors import ProgramError
 from celery_gpu.history.database import Database
 from celery_gpu.history.location import locate
-from celery_gpu.local.postgresql import LocalPostgreSQL
+from tests.local.postgresql import LocalPostgreSQL
 
 from ..harness import missing
 

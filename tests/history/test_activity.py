@@ -3,9 +3,9 @@ import statistics
 
 import pytest
 
-from celery_gpu.activity import WAIT_BUCKETS, WINDOW
-from celery_gpu.worker.tally import Tally
-from celery_gpu.worker.timeline import MOST_SPANS, Timeline, stretches
+from celery_gpu.monitoring.activity import WAIT_BUCKETS, WINDOW
+from celery_gpu.worker.telemetry.stats import Tally
+from celery_gpu.worker.telemetry.timeline import MOST_SPANS, Timeline, stretches
 
 
 def span(start, end, kind="run", model="a", outcome="SUCCESS"):

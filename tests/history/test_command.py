@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import celery_gpu
 from celery_gpu.cli import gpu
 from celery_gpu.cli.history import parse_moment
+from celery_gpu.client.plugin import installed
 from celery_gpu.errors import ConfigurationError
-from celery_gpu.plugin import installed
 
 from .support import row, rows_at
 

@@ -11,7 +11,7 @@ import celery_gpu
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag
-from ..core.support import all_of, get, is_alive, started
+from ..support import all_of, get, is_alive, started
 from .support import ON, rows_at, writers, written
 
 APP = "tests.history.app"

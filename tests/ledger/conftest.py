@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from celery_gpu.core.settings import parse_setting
 from celery_gpu.devices import discover
 from celery_gpu.ledger import Ledger, files
-from celery_gpu.settings import parse_setting
 from celery_gpu.testing import SimulatedCards, wait_until
 from tests.devices.stand_in import behind_driver
 
@@ -106,4 +106,4 @@ def labels(items):
 
 
 def wait_for_line(ledger, *expected):
-    wait_until(lambda: labels(ledger.survey().waiters) == list(expected))
+    wait_until(lambda: labels(ledger.usage().waiters) == list(expected))

@@ -10,10 +10,10 @@ from celery import Celery, _state
 
 import celery_gpu
 from celery_gpu import NoRoom, gpu_model, gpu_task, reserve
+from celery_gpu.client.plugin import installed
 from celery_gpu.hosting import Health, Hosted, Traits, placement
 from celery_gpu.ledger import Waiter
-from celery_gpu.model import models
-from celery_gpu.plugin import installed
+from celery_gpu.models.model import models
 from celery_gpu.testing import allocate, wait_until
 from celery_gpu.units import GIB
 
@@ -60,7 +60,7 @@ def test_a_call_waits_in_its_lane_for_another_process(shop, spawn):
     task = shop.task("a", "4GB", lane="interactive")
     with ThreadPoolExecutor() as pool:
         result = pool.submit(task)
-        [waiter] = wait_until(lambda: shop.card.survey().waiters)
+        [waiter] = wait_until(lambda: shop.card.usage().waiters)
         holder.communicate()
     assert (waiter.label, waiter.rank, result.result()) == ("a", 1, 4 * GIB)
 
@@ -130,7 +130,7 @@ def test_a_model_that_can_never_fit_is_refused_at_once(shop):
 def test_a_models_memory_is_free_before_its_reservation_is(shop, monkeypatch):
     in_use = []
     monkeypatch.setattr(
-        "celery_gpu.inprocess.free_cached_memory", lambda: in_use.append(shop.card.survey().reading.used)
+        "celery_gpu.client.direct.free_cached_memory", lambda: in_use.append(shop.card.usage().reading.used)
     )
     shop.task("a", "5GB", cache=False)()
     assert in_use == [0] and shop.card.entries() == []
@@ -169,19 +169,19 @@ def test_a_model_reserves_as_many_cards_as_it_needs(shop, options, reserved):
 
 
 def test_a_model_of_unknown_size_loads_alone_and_keeps_what_it_took(shop):
-    model = gpu_model(name="unknown", vram="auto")(lambda device: (shop.card.survey().room, allocate("5GB")))
+    model = gpu_model(name="unknown", vram="auto")(lambda device: (shop.card.usage().room, allocate("5GB")))
     assert shop.declare(lambda model: model[0], model=model)() == 0
-    assert shop.card.survey().room == 2 * GIB and shop.card.reserve(GIB, "beside")
+    assert shop.card.usage().room == 2 * GIB and shop.card.reserve(GIB, "beside")
 
 
 @four_cards
 def test_each_call_of_a_task_without_a_model_has_memory_of_its_own(shop):
-    both_inside = threading.Barrier(2, action=lambda: rooms.append(shop.card.survey().room))
+    both_inside = threading.Barrier(2, action=lambda: rooms.append(shop.card.usage().room))
     task, rooms = shop.declare(lambda: both_inside.wait(30), vram="3GB"), []
     with ThreadPoolExecutor() as pool:
         assert {each.result() for each in [pool.submit(task), pool.submit(task)]} == {0, 1}
     assert rooms == [2 * GIB] and shop.card.entries() == []
-    assert shop.declare(lambda: [card.survey().room / GIB for card in shop.cards], gpus=2)() == [0, 0, 8, 8]
+    assert shop.declare(lambda: [card.usage().room / GIB for card in shop.cards], gpus=2)() == [0, 0, 8, 8]
 
 
 def test_a_generator_keeps_its_model_until_it_is_finished_or_dropped(shop):

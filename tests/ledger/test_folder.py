@@ -31,7 +31,7 @@ def test_a_killed_holder_frees_its_entry_and_its_file_is_reused(host, spawn):
     assert reservation.path == path
     reservation.release()
     reservation.release()
-    assert path.exists() and card.survey().entries == []
+    assert path.exists() and card.usage().entries == []
 
 
 def test_a_forked_child_neither_releases_its_parents_entry_nor_keeps_it_alive(host, spawn):
@@ -45,9 +45,9 @@ def test_a_forked_child_neither_releases_its_parents_entry_nor_keeps_it_alive(ho
             stay()
     """)
     said(holder)
-    assert labels(card.survey().entries) == ["holder"]
+    assert labels(card.usage().entries) == ["holder"]
     holder.kill()
-    wait_until(lambda: not card.survey().entries)
+    wait_until(lambda: not card.usage().entries)
 
 
 def test_junk_and_a_newer_versions_fields_do_no_harm(host):
@@ -65,9 +65,9 @@ def test_junk_and_a_newer_versions_fields_do_no_harm(host):
             opened.append((folder / f"{number}{suffix}").open())
             fcntl.flock(opened[-1], mode)
     (folder / "notes.txt").write_text("mine")
-    assert card.survey().room == 6 * GIB and not card.has_waiters()
+    assert card.usage().room == 6 * GIB and not card.has_waiters()
     assert Waiter([card], GIB, rank=0, label="\N{SNOWMAN}\ud800" * 5000).try_reserve()
-    assert card.survey().room == 5 * GIB
+    assert card.usage().room == 5 * GIB
     assert (folder / "notes.txt").read_text() == "mine"
     for file in opened:
         file.close()
@@ -95,9 +95,9 @@ def test_a_deleted_folder_is_written_anew_by_those_who_hold_reservations(host):
     reservation = card.reserve(6 * GIB, "holder")
     shutil.rmtree(card.page.folder.parent)
     assert not card.has_waiters()
-    assert card.survey().room == 2 * GIB
+    assert card.usage().room == 2 * GIB
     reservation.release()
-    assert card.survey().room == 8 * GIB
+    assert card.usage().room == 8 * GIB
 
 
 def test_the_default_folder_is_private_ignores_tmpdir_and_is_locked_against_cleaners(

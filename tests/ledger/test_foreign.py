@@ -21,7 +21,7 @@ def test_a_model_that_idles_below_its_peak_keeps_it_beside_foreign_use(host, spa
     model = card.reserve(12 * GIB, "model")
     with simulated[0].allocate(4 * GIB):
         assert model.settle() == 4 * GIB
-        assert (card.survey().foreign, card.survey().room) == (8 * GIB, 24 * GIB - 8 * GIB - 12 * GIB)
+        assert (card.usage().foreign, card.usage().room) == (8 * GIB, 24 * GIB - 8 * GIB - 12 * GIB)
 
 
 @with_and_without_figures
@@ -30,13 +30,13 @@ def test_what_a_process_held_already_is_no_part_of_its_reservations(host, hidden
     simulated[0].hide_processes(hidden)
     with simulated[0].allocate(6 * GIB):
         first = card.reserve(4 * GIB, "first")
-        assert card.survey().room == 14 * GIB
+        assert card.usage().room == 14 * GIB
         with simulated[0].allocate(4 * GIB):
             assert first.settle() == 4 * GIB
             card.reserve(2 * GIB, "second")
-            assert card.survey().room == 12 * GIB
+            assert card.usage().room == 12 * GIB
         first.release()
-        assert card.survey().room == 16 * GIB
+        assert card.usage().room == 16 * GIB
 
 
 @pytest.mark.parametrize(("children", "room"), [(True, 14), (False, 6)])
@@ -45,21 +45,21 @@ def test_a_grandchilds_memory_is_part_of_an_entry_that_covers_children(host, spa
     card.reserve(10 * GIB, "job").update(children=children)
     code = "from celery_gpu.testing import allocate; m = allocate('8GB'); print('held', flush=True); input()"
     said(spawn(f"subprocess.run([sys.executable, '-c', {code!r}])"))
-    assert card.survey().room == room * GIB
+    assert card.usage().room == room * GIB
 
 
 def test_a_holder_that_outgrows_its_entry_counts_in_full(host):
     simulated, [card] = host("24GB")
     card.reserve(2 * GIB, "greedy")
     with simulated[0].allocate(10 * GIB):
-        assert (card.survey().foreign, card.survey().room) == (0, 14 * GIB)
+        assert (card.usage().foreign, card.usage().room) == (0, 14 * GIB)
 
 
 def test_a_pid_from_another_container_is_not_matched_with_the_drivers(host):
     simulated, [card] = host("24GB")
     card.reserve(10 * GIB, "elsewhere", pid=os.getpid()).update(namespace=1)
     with simulated[0].allocate(8 * GIB):
-        assert card.survey().room == 6 * GIB
+        assert card.usage().room == 6 * GIB
 
 
 def test_without_figures_a_waiter_keeps_its_place_behind_a_job_whose_memory_looks_foreign(host):
@@ -68,7 +68,7 @@ def test_without_figures_a_waiter_keeps_its_place_behind_a_job_whose_memory_look
     card.reserve(10 * GIB, "job")
     with simulated[0].allocate(10 * GIB):
         Waiter([card], 20 * GIB, rank=0, label="big")
-        assert labels(card.survey().waiters) == ["big"]
+        assert labels(card.usage().waiters) == ["big"]
 
 
 def test_without_figures_older_foreign_use_is_never_blamed_on_a_model(host):

@@ -122,7 +122,7 @@ def test_a_nested_block_is_served_if_it_fits_and_fails_at_once_if_not(host):
     _, [card] = host("8GB")
     with reserve(vram="5GB", label="outer"):
         with reserve(vram="3GB"):
-            assert card.survey().room == 0
+            assert card.usage().room == 0
         for options in ({"vram": "4GB"}, {"exclusive": True}):
             with pytest.raises(NoRoom, match=r"reserved by outer.*wait for ever"), reserve(**options):
                 pass

@@ -125,7 +125,7 @@ def test_the_reservation_lasts_as_long_as_the_command_when_the_wrapper_is_killed
     wait_until(lambda: card.entries()[0].pid == pid)
     job.kill()
     job.wait()
-    assert card.survey().room == 2 * GIB
+    assert card.usage().room == 2 * GIB
     job.stdin.close()
     wait_until(lambda: not card.entries())
 
@@ -140,7 +140,7 @@ def test_memory_held_by_the_commands_children_is_not_counted_twice(host, spawn):
     _, [card] = host("8GB")
     inner = python("memory = allocate('4GB'); stay()")
     said(spawn([*RUN, "--vram", "5GB", "sh", "-c", '"$@"; true', "sh", *inner]))
-    assert (card.survey().foreign, card.survey().room) == (0, 3 * GIB)
+    assert (card.usage().foreign, card.usage().room) == (0, 3 * GIB)
     wait_until(lambda: card.entries()[0].held == 4 * GIB)
 
 
@@ -206,7 +206,7 @@ def test_a_drained_card_that_stays_busy_goes_back_to_the_workers(host, monkeypat
     simulated, [card] = host("8GB")
     with simulated[0].allocate(MIB):
         waiter = idle_waiter([card], readings=1)
-        assert labels(card.survey().waiters) == ["bench"]
+        assert labels(card.usage().waiters) == ["bench"]
         monkeypatch.setattr(idle, "PATIENCE", 0)
         assert waiter.try_reserve() is None and not card.has_waiters()
         assert idle_waiter([card], readings=1, processes=1).try_reserve()

@@ -27,7 +27,7 @@ def test_waiters_are_served_by_rank_and_then_in_order(host):
     _, [card] = host("8GB")
     holder = hold(card, 8)
     waiting = [wait([card], 8, name, rank) for name, rank in [("a", 2), ("b", 1), ("c", 2), ("d", 0)]]
-    assert labels(card.survey().waiters) == ["d", "b", "a", "c"]
+    assert labels(card.usage().waiters) == ["d", "b", "a", "c"]
     served = []
     for _ in waiting:
         holder.release()
@@ -56,7 +56,7 @@ def test_a_waiter_gains_rank_with_age(host, clock):
     old = wait([card], 6, rank=2)
     for rank in (2, 1, 0, 0):
         assert old.try_reserve() is None
-        assert [each.rank for each in card.survey().waiters] == [rank]
+        assert [each.rank for each in card.usage().waiters] == [rank]
         assert bool(card.reserve(1, "realtime", rank=0)) == (rank > 0)
         clock.now += AGE_PER_RANK
 
@@ -70,7 +70,7 @@ def test_a_frozen_waiter_is_passed_and_keeps_its_place(host, clock):
     assert card.reserve(GIB, "small")
     wait([card], 6, "later")
     frozen.try_reserve()
-    assert labels(card.survey().waiters) == ["frozen", "later"]
+    assert labels(card.usage().waiters) == ["frozen", "later"]
 
 
 def test_a_killed_waiter_leaves_the_line(host, spawn):
@@ -78,7 +78,7 @@ def test_a_killed_waiter_leaves_the_line(host, spawn):
     hold(card, 4)
     process = spawn("waiter = Waiter(ledgers(), 6 * GIB, rank=0, label='other'); stay(waiter.id)")
     identity = said(process)
-    assert [each.id for each in card.survey().waiters] == [identity]
+    assert [each.id for each in card.usage().waiters] == [identity]
     assert card.has_waiters() and card.reserve(GIB, "small") is None
     process.kill()
     process.wait()
@@ -91,7 +91,7 @@ def test_several_cards_are_taken_together_or_not_at_all(host):
     assert reserve_together(cards, 4 * GIB, "pair", rank=0) is None
     pair = wait(cards, 4, count=2)
     assert pair.try_reserve() is None
-    assert cards[0].survey().entries == []
+    assert cards[0].usage().entries == []
     assert cards[0].reserve(5 * GIB, "single") is None
     holder.release()
     assert cards_of(pair.try_reserve()) == ["GPU 0", "GPU 1"]
@@ -142,12 +142,12 @@ def test_a_waiter_that_nothing_could_make_room_for_holds_nobody_up(host, obstacl
     simulated, [card] = host("8GB")
     blocker = simulated[0].allocate(4 * GIB) if obstacle == "foreign" else hold(card, 4, pinned=True)
     waiter = wait([card], 6, exclusive=exclusive)
-    assert card.survey().waiters == []
+    assert card.usage().waiters == []
     small = card.reserve(3 * GIB, "small", pid=0)
-    assert waiter.try_reserve() is None and card.survey().waiters == []
+    assert waiter.try_reserve() is None and card.usage().waiters == []
     assert "would not be enough" in waiter.explain()
     blocker.free() if obstacle == "foreign" else blocker.release()
-    assert waiter.try_reserve() is None and labels(card.survey().waiters) == ["waiter"]
+    assert waiter.try_reserve() is None and labels(card.usage().waiters) == ["waiter"]
     small.release()
     assert waiter.try_reserve()
 
@@ -163,7 +163,7 @@ def test_an_exclusive_waiter_asks_for_everything_and_admits_nothing(host):
     _, [card] = host("8GB")
     model = hold(card, 1, evictable=True)
     waiter = wait([card], 0, exclusive=True)
-    [place] = card.survey().waiters
+    [place] = card.usage().waiters
     assert place.exclusive and place.size > 8 * GIB
     assert waiter.try_reserve() is None and card.reserve(0, "empty") is None
     model.release()
@@ -175,12 +175,12 @@ def test_models_may_use_memory_that_a_waiter_behind_a_job_cannot_use_yet(host):
     _, [card] = host("24GB")
     job = hold(card, 10)
     waiter = wait([card], 20)
-    assert card.survey().waiters[0].stalled
+    assert card.usage().waiters[0].stalled
     assert card.reserve(6 * GIB, "another job") is None
     model = card.reserve(6 * GIB, "model", evictable=True)
     job.release()
     assert waiter.try_reserve() is None
-    assert not card.survey().waiters[0].stalled
+    assert not card.usage().waiters[0].stalled
     assert card.reserve(GIB, "model", evictable=True) is None
     model.release()
     assert waiter.try_reserve()

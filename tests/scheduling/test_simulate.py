@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from celery_gpu.cli import gpu
-from celery_gpu.lanes import parse_lanes
+from celery_gpu.core.lanes import parse_lanes
 from celery_gpu.simulation import Fleet, Request, simulate
 from celery_gpu.simulation.trace import Given, read_trace
 from celery_gpu.units import GIB

@@ -5,9 +5,9 @@ import pytest
 from celery import Celery
 
 from celery_gpu import hosting
+from celery_gpu.core.settings import read_settings
 from celery_gpu.devices import discover
-from celery_gpu.model import models
-from celery_gpu.settings import read_settings
+from celery_gpu.models.model import models
 from celery_gpu.units import parse_size
 
 from . import doubles
@@ -35,7 +35,7 @@ def load(gpu_cards, own_names, monkeypatch, tmp_path):
     """`with load(model) as resident` does what a runner does, in this process. `load.cards` hold 8 GiB."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr("celery_gpu.servers.resident.RESTART_SECONDS", 0)
+    monkeypatch.setattr("celery_gpu.servers.server_model.RESTART_SECONDS", 0)
     cards = gpu_cards("8GB", "8GB")
     settings, gpus = read_settings(Celery(set_as_current=False)), discover(cards.setting, lanes_named=True)
 

@@ -40,7 +40,7 @@ def test_no_request_makes_ollama_restart_the_model_at_another_size(load, serve):
 
 
 def test_an_ollama_model_is_held_by_a_lease_that_never_loads_it(load, serve, monkeypatch):
-    monkeypatch.setattr("celery_gpu.servers.kinds.ollama.RENEW_EVERY", 0)
+    monkeypatch.setattr("celery_gpu.servers.backends.ollama.RENEW_EVERY", 0)
     double = serve(Ollama())
     with load(ollama("tiny", url=double.url)) as resident:
         resident.health()

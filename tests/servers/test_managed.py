@@ -14,7 +14,7 @@ from celery_gpu.sizing import estimate
 from celery_gpu.testing import wait_until
 from celery_gpu.units import GIB, MIB
 
-from ..core.support import is_alive
+from ..support import is_alive
 from .support import DOUBLES, double, value_of, write_talking_gguf
 
 
@@ -111,7 +111,7 @@ def test_llama_cpp_on_the_cpu_borrows_room_for_some_layers_until_somebody_waits(
         seen = told(resident)
         assert value_of("--n-gpu-layers", seen["argv"]) == "3"
         assert seen["env"]["CUDA_VISIBLE_DEVICES"] == load.cards[0].uuid
-        assert ledger.survey().room == 1
+        assert ledger.usage().room == 1
 
         waiter = Waiter([ledger], three, rank=0, label="urgent")
         assert resident.health().state == "idle"

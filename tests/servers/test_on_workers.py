@@ -12,7 +12,7 @@ from celery_gpu.testing import wait_until
 from celery_gpu.units import GIB, MIB
 
 from ..apps.journal import notes
-from ..core.support import get, is_alive, residents
+from ..support import get, is_alive, residents
 from . import doubles
 from .support import double, launch_served, send, value_of, write_talking_gguf
 

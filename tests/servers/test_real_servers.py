@@ -14,7 +14,7 @@ from celery.exceptions import TaskRevokedError
 from celery_gpu import ServerError, stream
 from celery_gpu.local import LocalProcess, fetch_package, free_port, wait_until
 
-from ..core.support import get, is_alive, residents
+from ..support import get, is_alive, residents
 from .support import launch_served, send, write_talking_gguf
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first run fetches them

@@ -10,12 +10,13 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, TimeoutError,
 from kombu.exceptions import EncodeError
 
 from celery_gpu import BrokerUnavailable, ConfigurationError, StreamLost, StreamRestarted, stream
-from celery_gpu.local import LocalRabbitMQ, free_port
-from celery_gpu.streaming import drive
+from celery_gpu.client.streaming.writer import drive
+from celery_gpu.local import free_port
 from celery_gpu.testing import wait_until
+from tests.local.rabbitmq import LocalRabbitMQ
 
 from ..apps.journal import flag
-from ..core.support import get
+from ..support import get
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,7 @@ def test_a_stream_expires_and_is_then_not_taken_for_an_empty_one(setup):
 
 
 def test_a_stream_still_ends_once_its_outcome_has_left_the_backend(setup, monkeypatch):
-    monkeypatch.setattr("celery_gpu.streaming.reader._RESULT_WITHIN", 0.1)
+    monkeypatch.setattr("celery_gpu.client.streaming.reader._RESULT_WITHIN", 0.1)
     good, bad = setup.tasks.talk.delay("a"), setup.tasks.talk.delay("a", "raise:x")
     for result in (good, bad):
         wait_until(result.ready)

@@ -1,0 +1,135 @@
+"""What the plugin asks of a broker. Any call that needs it may raise BrokerUnavailable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import GpuError
+from .dead_letter import DeadLetter
+from .peek import Peek
+
+
+class LeaseLost(GpuError):
+    """Every claim of this worker has gone back to its queue, where another worker may have it."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A message that this worker has taken, and must ack, release, delay or keep as a dead letter."""
+
+    queue: str
+    message: Any  # kombu's Message, or None if even its envelope can't be decoded
+    receipt: Any  # the consumer's own
+
+
+@dataclass
+class Changes:
+    depths: dict[str, int] = field(default_factory=dict)
+    notices: dict[tuple[str, str], Any] = field(default_factory=dict)  # by (worker, topic); None when gone
+
+
+class Admin(ABC):
+    """The view from outside a worker. Connects on first use."""
+
+    peek: Peek
+
+    @abstractmethod
+    def depths(self, queues: Iterable[str]) -> dict[str, int]: ...
+
+    @abstractmethod
+    def find_queues(self) -> set[str]:
+        """The lanes' queues that hold messages, as far as the broker can list them."""
+
+    @abstractmethod
+    def purge(self, queues: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def notices(self, topic: str) -> dict[str, Any]:
+        """What each live worker has published under `topic`."""
+
+    @abstractmethod
+    def delayed(self) -> int | None:
+        """How many messages wait for their ETA, if the broker knows."""
+
+    @abstractmethod
+    def dead_letters(self) -> Iterator[DeadLetter]:
+        """Oldest first."""
+
+    @abstractmethod
+    def count_dead_letters(self) -> int: ...
+
+    @abstractmethod
+    def retry(self, letter: DeadLetter) -> bool:
+        """Queue a dead letter's message again, without a worker's marks. False if it has gone meanwhile."""
+
+    @abstractmethod
+    def discard(self, letters: Sequence[DeadLetter]) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Consumer(ABC):
+    """A worker's side, used by one thread. After BrokerUnavailable, `connect()` comes next."""
+
+    @abstractmethod
+    def connect(self, queues: Iterable[str]) -> None:
+        """The first `changes()` afterwards covers `queues`, and any others that the broker can list."""
+
+    @abstractmethod
+    def fileno(self) -> int | None:
+        """Readable when `changes()` has news."""
+
+    @abstractmethod
+    def due_at(self) -> float:
+        """When, on the monotonic clock, to call `changes()` even without that."""
+
+    @abstractmethod
+    def changes(self) -> Changes: ...
+
+    @abstractmethod
+    def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
+        """Up to `limit` messages in their order, and the depth that is left. Flushes first."""
+
+    # The next four only take note. `flush()` carries them out, after an outage if need be.
+
+    @abstractmethod
+    def ack(self, claim: Claim) -> None: ...
+
+    @abstractmethod
+    def release(self, claims: Sequence[Claim], marks: Mapping[str, Any] | None = None) -> None:
+        """Back to the head of their queues, in order.
+
+        With `marks`, even empty ones, they count as redelivered, and the marks join their headers.
+        """
+
+    @abstractmethod
+    def delay(self, claim: Claim, seconds: float) -> None:
+        """Back to its queue after `seconds`."""
+
+    @abstractmethod
+    def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:
+        """Keep as a dead letter. The consumer fills in `letter.message`."""
+
+    @abstractmethod
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def publish(self, topic: str, notice: Any) -> None:
+        """Tell the other workers, for as long as this one lives or until it says otherwise."""
+
+    @abstractmethod
+    def register_load(self, model: str) -> bool:
+        """False if another worker has begun loading `model` too lately for its notice to be here."""
+
+    @abstractmethod
+    def upkeep(self) -> list[Claim]:
+        """Called six times a lease. Returns the claims of workers found dead, which are now this one's.
+
+        Like `claim()` and `connect()`, it raises LeaseLost, after which all earlier claims are void.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Flush, and give back whatever is still claimed."""

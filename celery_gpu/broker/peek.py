@@ -1,0 +1,61 @@
+"""Looking into the broker without changing what any worker will get from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .dead_letter import DeadLetter
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A message, without its arguments. Times are by the wall clock."""
+
+    id: str
+    task: str
+    queue: str
+    project: str | None = None
+    queued_at: float | None = None  # when it was sent, or becomes due
+    ahead: int | None = None  # messages before it in its queue
+    due_at: float | None = None  # if it is parked
+    worker: str | None = None  # the id of the one that has claimed it
+
+
+class SearchTimeout(Exception):
+    def __init__(self, searched: int) -> None:
+        self.searched = searched
+
+
+class Peek(ABC):
+    sees_messages: bool  # False where reading a message would count as delivering it
+
+    @abstractmethod
+    def first(self, queues: Sequence[str], limit: int) -> dict[str, list[Waiting]]:
+        """Up to `limit` messages of each queue, in the order in which they will be claimed."""
+
+    @abstractmethod
+    def oldest(self, queues: Sequence[str]) -> dict[str, float]:
+        """When each queue's longest-waiting message was queued, where that is known."""
+
+    @abstractmethod
+    def find(self, task_id: str, queues: Sequence[str], timeout: float) -> Waiting | None:
+        """A claimed, parked or queued message. Raises SearchTimeout."""
+
+    @abstractmethod
+    def newest_letters(self, limit: int) -> list[DeadLetter]:
+        """Newest first, and without their messages."""
+
+    @abstractmethod
+    def letter(self, task_id: str) -> DeadLetter | None: ...
+
+    @abstractmethod
+    def risks(self) -> list[tuple[str, str]]:
+        """How the server's settings could lose tasks, each with its fix."""
+
+    @abstractmethod
+    def silences(self) -> dict[str, float]:
+        """Seconds since workers, by id, last gave a sign of life, where their notices can outlive them."""
+
+    @abstractmethod
+    def left_cleanly(self, worker: str) -> bool:
+        """Of a worker, by id, whose notices have gone lately."""

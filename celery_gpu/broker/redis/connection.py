@@ -1,0 +1,139 @@
+"""Connections to the app's Redis, and the names of the plugin's keys in it."""
+
+import contextlib
+import functools
+import hashlib
+from importlib import resources
+from typing import Any
+
+import redis
+
+from ...core.lanes import Lanes
+from ...errors import BrokerUnavailable
+
+_TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0, "socket_keepalive": True}
+_FAULTS = (redis.RedisError, OSError)
+
+
+class Server:
+    """kombu works out the address, TLS, credentials and Sentinel's current master."""
+
+    def __init__(self, app: Any, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._kombu = app.connection_for_read(transport_options=_TIMEOUTS)
+        self.address: str = self._kombu.as_uri()
+
+    def open(self) -> None:
+        self.close()
+        try:
+            # `connect()` would sleep for two seconds before its second try.
+            self._kombu.ensure_connection(max_retries=1, interval_start=0, reraise_as_library_errors=False)
+            self.channel = self._kombu.default_channel
+        except Exception as error:
+            self._kombu.maybe_switch_next()
+            raise self.unavailable(error) from error
+        pool = self.channel.pool
+        options = {k: v for k, v in pool.connection_kwargs.items() if not k.startswith("maint_notifications")}
+        # Usable from any thread, also after `close()`.
+        self.new_connection = functools.partial(
+            pool.connection_class, **options | {"protocol": 2, "health_check_interval": 0}
+        )
+        self.prefix: str = self.channel.global_keyprefix
+        self.suffixes: list[str] = [
+            f"{self.channel.sep}{n}" if n else "" for n in self.channel.priority_steps
+        ]
+
+    def close(self) -> None:
+        with contextlib.suppress(*_FAULTS):
+            self._kombu.release()
+        self._kombu = self._kombu.clone()
+
+    def unavailable(self, error: BaseException) -> BrokerUnavailable:
+        return BrokerUnavailable(f"Redis at {self.address} is unavailable: {str(error).rstrip('.')}.")
+
+    def key(self, *parts: str) -> str:
+        return self.prefix + ":".join(("celery_gpu", *parts))
+
+    def queue_of(self, key: bytes) -> str | None:
+        """The lane's queue that a list belongs to."""
+        name = self.without_priority(key)
+        return name if name.partition(".")[0] in self._lanes else None
+
+    def without_priority(self, key: bytes) -> str:
+        """Only an exact suffix goes: `sep` is often ":", which also comes before a variant."""
+        name = key.decode(errors="replace").removeprefix(self.prefix)
+        return next((name.removesuffix(end) for end in self.suffixes if end and name.endswith(end)), name)
+
+
+class Connection:
+    """One connection. It never resends or reconnects by itself: a claim sent twice would be lost."""
+
+    def __init__(self, server: Server) -> None:
+        self.server, self._connection, self._broken = server, server.new_connection(), False
+        try:
+            self._connection.connect()  # a first send would connect too, but without asking Sentinel where
+        except _FAULTS as error:
+            raise self._fail(error) from error
+
+    def call(self, *command: Any) -> Any:
+        self.send(*command)
+        return self.read()
+
+    def script(self, name: str, keys: list[str], *args: Any) -> Any:
+        source, digest = _script(name)
+        self.send("EVALSHA", digest, len(keys), *keys, *args)
+        try:
+            return self.read(passing=redis.exceptions.NoScriptError)
+        except redis.exceptions.NoScriptError:
+            return self.call("EVAL", source, len(keys), *keys, *args)
+
+    def attempt(self, *command: Any) -> Any:
+        """None if the server refuses the command, as managed servers do with many."""
+        self.send(*command)
+        with contextlib.suppress(redis.ResponseError):
+            return self.read(passing=redis.ResponseError)
+
+    def send(self, *command: Any) -> None:
+        try:
+            if self._broken:
+                raise redis.ConnectionError("the connection was lost")
+            self._connection.send_packed_command([pack(command)], check_health=False)
+        except _FAULTS as error:
+            raise self._fail(error) from error
+
+    def read(self, passing: type[Exception] | tuple[()] = ()) -> Any:
+        try:
+            return self._connection.read_response()
+        except passing:
+            raise
+        except _FAULTS as error:
+            raise self._fail(error) from error
+
+    def has_input(self) -> bool:
+        try:
+            return bool(self._connection.can_read(0))
+        except _FAULTS as error:
+            raise self._fail(error) from error
+
+    def fileno(self) -> int:
+        return int(self._connection._sock.fileno())
+
+    def close(self) -> None:
+        self._broken = True
+        self._connection.disconnect()
+
+    def _fail(self, error: Exception) -> BrokerUnavailable:
+        self._broken = True
+        return self.server.unavailable(error)
+
+
+def pack(command: tuple[Any, ...]) -> bytes:
+    """One write per command; redis-py's own packer takes longer than the server does."""
+    words = [word if type(word) is bytes else str(word).encode() for word in command]
+    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
+
+
+@functools.cache
+def _script(name: str) -> tuple[bytes, str]:
+    source = (resources.files(__package__) / "scripts" / f"{name}.lua").read_bytes()
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

@@ -1,0 +1,269 @@
+"""Claims under a lease.
+
+A worker's claims are one hash, under a name that only it uses, so no other worker can ack them and
+Celery's visibility timeout never sees them. One lease covers them all.
+"""
+
+import base64
+import contextlib
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from celery import Celery
+from kombu import Message
+from kombu.utils.json import object_hook
+
+from ...core.settings import Settings
+from ...errors import BrokerUnavailable
+from ..base import Changes, Claim, Consumer, LeaseLost
+from ..dead_letter import DeadLetter
+from .admin import RedisAdmin, encode_letter
+from .connection import Connection
+from .watch import Watch
+
+logger = logging.getLogger(__name__)
+
+_TOMBSTONE_SECONDS = 30 * 86400
+_LOAD_NOTICE_MS = 100  # long enough for a worker's notice to reach the others
+_SERIALS_PER_SWEEP = 1_000_000
+_decode = json.JSONDecoder().decode
+_decode_typed = json.JSONDecoder(object_hook=object_hook).decode
+
+
+class RedisConsumer(Consumer):
+    _watch: Watch
+
+    def __init__(self, app: Celery, settings: Settings) -> None:
+        self._settings = settings
+        self._admin = RedisAdmin(app, settings)
+        self._worker = secrets.token_hex(8)
+        self._serial = 0
+        self._held: set[bytes] = set()
+        self._acks: list[bytes] = []
+        self._endings: list[tuple[str, bytes, bytes | str, float]] = []
+        self._touched: set[str] = set()
+        self._published: dict[str, str] = {}
+        self._in_touch_since = self._upkept_at = 0.0
+        self._closed = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def connect(self, queues: Iterable[str]) -> None:
+        self._disconnect()
+        self._link = self._admin.link
+        self._watch = Watch(self._admin, self._settings.lanes, queues)
+        self._in_touch_since = self._upkept_at = time.monotonic()
+        if not self._renewer:
+            if policy := self._admin.can_drop_queues():
+                logger.warning(
+                    "Redis has maxmemory-policy %s, so when its memory is full it may delete queues, "
+                    "and their tasks are lost. Set maxmemory-policy to noeviction.",
+                    policy,
+                )
+            self._renewer = threading.Thread(target=self._keep_renewing, name="gpu-lease", daemon=True)
+            self._renewer.start()
+        self._check_in()
+
+    def fileno(self) -> int | None:
+        return self._watch.fileno()
+
+    def due_at(self) -> float:
+        return self._watch.due_at()
+
+    def changes(self) -> Changes:
+        changes = self._watch.changes()
+        changes.notices = {
+            name: notice for name, notice in changes.notices.items() if name[0] != self._worker
+        }
+        return changes
+
+    def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
+        if self._endings:
+            self.flush()
+        server = self._link.server
+        lists = [server.prefix + queue + suffix for suffix in server.suffixes]
+        serial, self._serial = self._serial, self._serial + limit
+        keys = [server.key("claims", self._worker), server.key("swept", self._worker), *lists]
+        reply = self._link.script("claim", keys, serial, limit, *self._acks)
+        if reply is None:
+            raise self._start_afresh()
+        self._acks.clear()
+        if len(reply) > 1 + len(lists):
+            self._watch.expect_echo(queue)
+        sources = [key.encode() for key, count in zip(lists, reply[1:], strict=False) for _ in range(count)]
+        return [
+            self._hold(queue, b"%d %b" % (serial + offset, key), raw)
+            for offset, (key, raw) in enumerate(zip(sources, reply[1 + len(lists) :], strict=True))
+        ], reply[0]
+
+    def _hold(self, queue: str, receipt: bytes, raw: bytes) -> Claim:
+        self._held.add(receipt)
+        try:
+            text = raw.decode()
+            envelope = _decode_typed(text) if '"__type__"' in text else _decode(text)
+            properties, body = envelope["properties"], envelope["body"]
+            if properties.get("body_encoding") == "base64":
+                body = base64.b64decode(body)
+            message = Message(
+                body,
+                content_type=envelope.get("content-type"),
+                content_encoding=envelope.get("content-encoding"),
+                delivery_info=properties.get("delivery_info"),
+                properties=properties,
+                headers=envelope.get("headers"),
+            )
+        except Exception:
+            message = None
+        return Claim(queue, message, (receipt, raw))
+
+    def _end(self, claim: Claim) -> bool:
+        """False for a claim that was ended already, or lost with the lease."""
+        held = claim.receipt[0] in self._held
+        self._held.discard(claim.receipt[0])
+        return held
+
+    def ack(self, claim: Claim) -> None:
+        if self._end(claim):
+            self._acks.append(claim.receipt[0])
+
+    def release(self, claims: Sequence[Claim], marks: Mapping[str, Any] | None = None) -> None:
+        for claim in reversed(claims):
+            if self._end(claim):
+                receipt, raw = claim.receipt
+                text = _marked(raw, marks) if marks is not None and claim.message else ""
+                self._endings.append(("release", receipt, text, 0))
+                self._touched.add(claim.queue)
+
+    def delay(self, claim: Claim, seconds: float) -> None:
+        if self._end(claim):
+            self._endings.append(("park", claim.receipt[0], "", seconds))
+
+    def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:
+        if self._end(claim):
+            receipt, raw = claim.receipt
+            text = f"{letter.id}\n{encode_letter(letter, raw)}"
+            self._endings.append(("bury", receipt, text, self._settings.dead_letter_ttl))
+
+    def flush(self) -> None:
+        if not (self._acks or self._endings):
+            return
+        claims = self._link.server.key("claims", self._worker)
+        if self._acks:
+            self._link.call("HDEL", claims, *self._acks)
+            self._acks.clear()
+        if self._endings:
+            keys = [claims, self._admin.key("parked"), *self._admin.dead_keys]
+            self._link.script("settle", keys, *(word for ending in self._endings for word in ending))
+            # Known now, without waiting for a report or a poll.
+            if any(ending[0] == "park" for ending in self._endings):
+                self._watch.unpark_at = 0.0
+            self._watch.stale_queues |= self._touched
+            self._endings, self._touched = [], set()
+
+    def publish(self, topic: str, notice: Any) -> None:
+        self._published[topic] = json.dumps(notice)
+        self._post(topic)
+
+    def _post(self, topic: str) -> None:
+        key = self._admin.key("notice", self._worker, topic)
+        # A server at its memory limit refuses this, and only workers that go on claiming can relieve it.
+        self._link.attempt("SET", key, self._published[topic], "PX", int(self._settings.lease * 1000))
+
+    def register_load(self, model: str) -> bool:
+        key = self._admin.key("loading", model)
+        if self._link.attempt("SET", key, self._worker, "NX", "PX", _LOAD_NOTICE_MS):
+            return True
+        return self._link.call("GET", key) in (None, self._worker.encode())
+
+    def upkeep(self) -> list[Claim]:
+        now, lease = time.monotonic(), self._settings.lease
+        if now - self._upkept_at > lease / 2:
+            self._in_touch_since = now
+        self._watch.check_alive()
+        self._check_in()
+        self._upkept_at = now
+        # After an outage every lease looks old. Their owners get time to renew.
+        if time.monotonic() - now > lease / 4:
+            self._in_touch_since = time.monotonic()
+        return self._sweep() if now - self._in_touch_since >= lease / 2 else []
+
+    def _check_in(self) -> None:
+        if not self._renew(self._link):
+            raise self._start_afresh()
+        self.flush()
+        # Claims whose reply never arrived.
+        receipts = self._link.call("HKEYS", self._admin.key("claims", self._worker))
+        for receipt in sorted(set(receipts) - self._held, key=lambda r: -int(r.split()[0])):
+            self._endings.append(("release", receipt, "", 0))
+            self._touched.add(self._queue_of(receipt))
+        self.flush()
+        for topic in self._published:
+            self._post(topic)
+
+    def _sweep(self) -> list[Claim]:
+        key = self._admin.key
+        serial, self._serial = self._serial, self._serial + _SERIALS_PER_SWEEP
+        keys = [key("leases"), key("claims", self._worker), *self._admin.dead_keys]
+        taken = self._link.script(
+            "sweep", keys, key("claims", ""), key("swept", ""), serial, self._worker, _TOMBSTONE_SECONDS
+        )
+        pairs = zip(taken[::2], taken[1::2], strict=True)
+        return [self._hold(self._queue_of(receipt), receipt, raw) for receipt, raw in pairs]
+
+    def _queue_of(self, receipt: bytes) -> str:
+        return self._link.server.without_priority(receipt.partition(b" ")[2])
+
+    def _renew(self, link: Connection) -> bool:
+        key, worker = link.server.key, self._worker
+        return bool(link.script("renew", [key("leases"), key("swept", worker)], worker, self._settings.lease))
+
+    def _keep_renewing(self) -> None:
+        """On its own thread, so that a slow signal handler or driver call can't cost the lease."""
+        link = None
+        while not self._closed.wait(self._settings.lease / 6):
+            try:
+                link = link or Connection(self._admin.server)
+                self._renew(link)
+            except BrokerUnavailable:
+                if link:
+                    link.close()
+                link = None
+        if link:
+            link.close()
+
+    def _start_afresh(self) -> LeaseLost:
+        self._worker = secrets.token_hex(8)
+        self._held, self._acks, self._endings = set(), [], []
+        return LeaseLost("This worker was out of touch for longer than its lease (gpu_lease).")
+
+    def close(self) -> None:
+        self._closed.set()
+        try:
+            if self._renewer:
+                self._renewer.join()
+                self._held.clear()
+                with contextlib.suppress(LeaseLost):
+                    self._check_in()
+                key = self._admin.key
+                self._link.call(
+                    "DEL", *(key("notice", self._worker, topic) for topic in ("", *self._published))
+                )
+                self._link.call("ZREM", key("leases"), self._worker)
+        finally:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if hasattr(self, "_watch"):
+            self._watch.close()
+        self._admin.close()
+
+
+def _marked(raw: bytes, marks: Mapping[str, Any]) -> str:
+    envelope = json.loads(raw)
+    envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
+    envelope["properties"].setdefault("delivery_info", {})["redelivered"] = True
+    return json.dumps(envelope)

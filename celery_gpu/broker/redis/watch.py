@@ -1,0 +1,148 @@
+"""Learning what has changed in Redis: by client tracking, or by polling where that is refused."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable
+
+from ...core.lanes import Lanes
+from ...errors import BrokerUnavailable
+from .. import notices
+from ..base import Changes
+from .admin import RedisAdmin
+from .connection import Connection
+
+logger = logging.getLogger(__name__)
+
+_TOPICS = notices.FOR_WORKERS
+_POLL_EVERY = 0.05
+_ECHO_PAUSE = 0.002
+_SCAN_EVERY = 5.0
+
+
+class Watch:
+    """Lives as long as one connection. Only what has changed is read, however many queues there are."""
+
+    def __init__(self, admin: RedisAdmin, lanes: Lanes, queues: Iterable[str]) -> None:
+        self._admin, self._server = admin, admin.link.server
+        self._queues = set(queues)
+        self._notices: set[tuple[str, str]] = set()
+        self.stale_queues: set[str] = set()
+        self._stale_notices: set[tuple[str, str]] = set()
+        self._echoes: set[str] = set()
+        self._put_off: set[str] = set()
+        self._put_off_until = math.inf
+        self.unpark_at = 0.0
+        self._poll_at = self._scan_at = 0.0
+        self._cursor = b"0"
+        self._unanswered = 0
+        self._parked_key = self._server.key("parked").encode()
+        self._notice_prefix = self._server.key("notice", "").encode()
+        self._listener = self._listen(lanes)
+
+    def _listen(self, lanes: Lanes) -> Connection | None:
+        listener = Connection(self._server)
+        prefixes = [
+            *(f"{self._server.prefix}{lane}." for lane in lanes),
+            self._parked_key,
+            self._notice_prefix,
+        ]
+        options = [word for prefix in prefixes for word in ("PREFIX", prefix)]
+        try:
+            if (
+                (client := listener.attempt("CLIENT", "ID"))
+                and listener.attempt("SUBSCRIBE", "__redis__:invalidate")
+                and self._admin.link.attempt(
+                    "CLIENT", "TRACKING", "ON", "REDIRECT", client, "BCAST", *options
+                )
+            ):
+                return listener
+        except BrokerUnavailable:
+            listener.close()
+            raise
+        listener.close()
+        logger.info("Redis refuses client tracking, so queues are polled every %d ms.", _POLL_EVERY * 1000)
+        return None
+
+    def fileno(self) -> int | None:
+        return self._listener.fileno() if self._listener else None
+
+    def due_at(self) -> float:
+        return (
+            0.0
+            if self.stale_queues
+            else min(self.unpark_at, self._poll_at, self._scan_at, self._put_off_until)
+        )
+
+    def check_alive(self) -> None:
+        """A connection that only listens would never notice that it was cut."""
+        if self._listener:
+            self._unanswered += 1
+            if self._unanswered > 3:
+                raise self._server.unavailable(TimeoutError("no answer to a ping"))
+            self._listener.send("PING")
+
+    def changes(self) -> Changes:
+        now = time.monotonic()
+        while self._listener and self._listener.has_input():
+            self._unanswered = 0
+            kind, *_, keys = self._listener.read()
+            if kind == b"message":
+                self._note(keys)
+        if now >= self._poll_at:
+            self._notices |= {(worker, topic) for worker in self._admin.workers() for topic in _TOPICS}
+            self._stale_notices |= self._notices
+            self.stale_queues |= self._queues
+            self.unpark_at = 0.0
+        if now >= self._put_off_until:
+            self.stale_queues |= self._put_off
+            self._put_off, self._put_off_until = set(), math.inf
+        if now >= self._scan_at:
+            self._cursor, found = self._admin.scan(self._cursor)
+            self.stale_queues |= found
+            if self._cursor == b"0":
+                self._scan_at = math.inf if self._listener else now + _SCAN_EVERY
+        if now >= self.unpark_at:
+            seconds, *keys = self._admin.link.script("unpark", [self._server.key("parked")])
+            self._note(keys)
+            self.unpark_at = math.inf if float(seconds) < 0 else now + float(seconds)
+        changes = Changes(
+            self._admin.depths(self.stale_queues) if self.stale_queues else {},
+            self._admin.read_notices(list(self._stale_notices)),
+        )
+        self._queues |= self.stale_queues
+        self._notices -= {name for name, notice in changes.notices.items() if notice is None}
+        self.stale_queues, self._stale_notices = set(), set()
+        if now >= self._poll_at:
+            # With many queues a poll is slow: never spend more than a twentieth of the time on it.
+            pause = max(_POLL_EVERY, 20 * min(time.monotonic() - now, 0.05))
+            self._poll_at = math.inf if self._listener else now + pause
+        return changes
+
+    def _note(self, keys: list[bytes] | None) -> None:
+        if keys is None:  # the database was flushed
+            self._poll_at = 0.0
+        for key in keys or ():
+            if key == self._parked_key:
+                self.unpark_at = 0.0
+            elif key.startswith(self._notice_prefix):
+                worker, _, topic = key[len(self._notice_prefix) :].decode().partition(":")
+                if topic in _TOPICS:
+                    self._notices.add((worker, topic))
+                    self._stale_notices.add((worker, topic))
+            elif queue := self._server.queue_of(key):
+                if queue in self._echoes:
+                    self._echoes.remove(queue)
+                    self._put_off.add(queue)
+                    self._put_off_until = min(self._put_off_until, time.monotonic() + _ECHO_PAUSE)
+                else:
+                    self.stale_queues.add(queue)
+
+    def expect_echo(self, queue: str) -> None:
+        """A claim is reported back as a change. Reading the depth then would only slow the task's start."""
+        if self._listener:
+            self._echoes.add(queue)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()

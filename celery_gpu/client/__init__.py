@@ -1,0 +1,1 @@
+"""What runs in an app's own processes: declaring and sending tasks, direct calls, and `reserve()`."""

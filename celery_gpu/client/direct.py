@@ -1,0 +1,318 @@
+"""Models for direct and eager calls, which run in the caller's own process."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core import headers
+from ..core.settings import Settings
+from ..core.torch_memory import free_cached_memory
+from ..devices.base import Device
+from ..errors import ConfigurationError, DeviceError
+from ..hosting import Hosted, Placement, set_placement
+from ..ledger import Ledger, Reservation, WaiterRecord
+from ..ledger.nesting import enclosing, holding, on_this_thread
+from ..ledger.records import new_id
+from ..ledger.wait import Wait
+from ..models.model import GpuModel, find_model, get_model, resolve_model
+from .needs import Need, need_of
+from .reserve import rank_of, runner_devices, settings_of
+from .task import GpuTask
+
+logger = logging.getLogger(__name__)
+
+_WATCH_EVERY = 0.1
+_MARGIN = 1.2  # on what a model of unknown size holds after its load
+_IN_DEMAND = 1.0  # a model that was used this lately is not given up to a lower lane
+
+
+@dataclass
+class _Loaded:
+    declared: GpuModel[Any]
+    value: Any = None
+    reservations: list[Reservation] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    loader: int | None = None  # the thread that is loading it
+    users: int = 1
+    rank: int = 0  # of its last call
+    used_at: float = 0.0
+    wanted: bool = False  # by a waiter, so it takes no new calls and leaves after its last
+
+    @property
+    def ids(self) -> set[str]:
+        return {each.entry.id for each in self.reservations}
+
+    def mark(self, **changes: Any) -> None:
+        for reservation in self.reservations:
+            reservation.update(**changes)
+
+
+_loaded: dict[str, _Loaded] = {}  # least recently used first
+_changed = threading.Condition()  # guards all of this, and is never held through a load or a wait
+_waits: dict[Wait, str] = {}  # and the model that each is for
+_contexts: set[str] = set()  # the devices on which this process has a CUDA context, which it keeps
+_watcher: threading.Thread | None = None
+_adopted = ""
+
+
+def adopt(name: str, value: Any, *devices: Device) -> None:
+    """In a runner: calls reuse its model, and load any other beside it."""
+    global _adopted
+    _adopted, runner_devices[:] = name, devices
+    _loaded[name] = _Loaded(get_model(name), value)
+    _contexts.update(device.uuid for device in devices if not isinstance(value, Hosted))
+
+
+def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    request = task.request
+    if request.is_eager:  # a worker's request has its headers as attributes
+        given = request.headers or {}
+        request.update({name: given.get(name) for name in (headers.LANE, headers.MODEL, headers.PROJECT)})
+    name = (request.headers or {}).get(headers.MODEL) or task.gpu.model
+    if _adopted and ":" not in name and find_model(name) is find_model(_adopted):
+        name = _adopted
+    with ExitStack() as using:
+        loaded = using.enter_context(_using(resolve_model(name), task))
+        with holding(loaded.reservations):
+            result = task.call(loaded.value, args, kwargs)  # no name may keep the model past its unload
+        if isinstance(result, Generator):
+            using.enter_context(on_this_thread(loaded.reservations))
+            result = _keeping(result, using.pop_all())
+            next(result)
+    return task.portable(result, request) if request.is_eager else result
+
+
+def _keeping(chunks: Generator[Any, Any, Any], using: ExitStack) -> Generator[Any, Any, Any]:
+    with using:
+        yield  # once started, it cleans up even if nobody reads it
+        return (yield from chunks)
+
+
+@contextmanager
+def _using(name: str, task: GpuTask[..., Any]) -> Iterator[_Loaded]:
+    declared, settings = get_model(name), settings_of(task.app)
+    rank = rank_of((task.request.headers or {}).get(headers.LANE) or task.gpu.lane, settings)
+    key = f"{name} {new_id()}" if declared.is_bare else name  # memory alone is never shared between calls
+    loaded, need = _acquire(key, name, rank, settings)
+    failed = True
+    try:
+        if need:
+            _load(name, loaded, need, settings)
+        yield loaded
+        failed = False
+    finally:
+        dead = failed and isinstance(loaded.value, Hosted) and _is_dead(loaded.value)
+        with _changed:
+            loaded.users, loaded.used_at = loaded.users - 1, time.monotonic()
+            loaded.wanted |= dead and key != _adopted
+            if not loaded.users:
+                if loaded.wanted or loaded.loader or not declared.cache:
+                    _unload(key, loaded)
+                else:
+                    loaded.mark(idle=not declared.pin)
+
+
+def _is_dead(server: Hosted) -> bool:
+    health = server.health()
+    return health is not None and health.state == "dead"
+
+
+def _acquire(key: str, name: str, rank: int, settings: Settings) -> tuple[_Loaded, Need | None]:
+    """The model, counted as in use, and what it has reserved if this call has to load it."""
+    declared = get_model(name)
+    need: Need | None = None
+    wait: Wait | None = None
+    try:
+        while True:
+            if not need and key not in _loaded:  # an estimate can take seconds
+                need = need_of(declared, name.partition(":")[2], settings, _contexts)
+            with _changed:
+                if loaded := _loaded.get(key):
+                    if loaded.declared is not declared:
+                        _unload(key, loaded)
+                    elif _join(key, loaded, rank):
+                        return loaded, None
+                    else:
+                        _changed.wait()
+                    continue
+                if not need:
+                    continue
+                if not need.ledgers[0].device.is_gpu or declared.traits.remote:
+                    made = _reserve_ram(need.ledgers[0], need.size, name) if need.size else []
+                    return _enter(key, declared, made, rank), need
+                if not wait or wait not in _waits:
+                    ahead = (each.waiter.place.rank <= rank for each, other in _waits.items() if other == key)
+                    if any(ahead) and not enclosing():  # another thread is in line for it
+                        _changed.wait()
+                        continue
+                    wait = Wait(
+                        need.ledgers, need.size, label=name, rank=rank, count=need.count,
+                        exclusive=need.whole, evictable=_leaves(declared),
+                    )  # fmt: skip
+                    _waits[wait] = key
+                if served := wait.poll():
+                    return _enter(key, declared, served, rank), need
+                if not any(_give_way(ledger, wait.waiter.id) for ledger in need.ledgers):
+                    wait.warn()
+                    _changed.wait(wait.pause)
+    finally:
+        if wait:
+            _leave_line(wait)
+
+
+def _leaves(model: GpuModel[Any]) -> bool:
+    return not model.pin and not model.is_bare
+
+
+def _leave_line(wait: Wait) -> None:
+    with _changed:
+        _waits.pop(wait, None)
+        wait.waiter.cancel()
+        _changed.notify_all()
+
+
+def _join(name: str, loaded: _Loaded, rank: int) -> bool:
+    if loaded.loader == threading.get_ident():
+        raise ConfigurationError(f"The loader of {name} calls a task that needs {name}. Remove that call.")
+    # A caller that holds memory may be what the model's last calls are waiting for.
+    if loaded.loader or (loaded.wanted and not enclosing()):
+        return False
+    if not loaded.users:
+        loaded.mark(idle=False)
+    loaded.users, loaded.rank = loaded.users + 1, rank
+    _loaded[name] = _loaded.pop(name)
+    return True
+
+
+def _reserve_ram(ledger: Ledger, size: int, name: str) -> list[Reservation]:
+    """On the CPU a size is only a guide, and the loader may be a test's stand-in, so it never waits."""
+    while not (reservation := ledger.reserve(size, name, rank=0)):
+        idle = [(key, each) for key, each in _loaded.items() if not each.users and not each.declared.pin]
+        if not idle:
+            return []
+        _unload(*idle[0])
+    return [reservation]
+
+
+def _enter(name: str, declared: GpuModel[Any], reservations: list[Reservation], rank: int) -> _Loaded:
+    global _watcher
+    loaded = _Loaded(declared, None, reservations, loader=threading.get_ident(), rank=rank)
+    for reservation in reservations:
+        loaded.cleanup.callback(reservation.release)
+    loaded.cleanup.callback(free_cached_memory)
+    loaded.mark(evictable=_leaves(declared), pinned=declared.pin)
+    _loaded[name] = loaded
+    for wait in [each for each, key in _waits.items() if key == name]:
+        _leave_line(wait)  # or it would evict the very model that it waits for
+    if reservations and not _watcher:
+        _watcher = threading.Thread(target=_watch, name="celery_gpu ledger watcher", daemon=True)
+        _watcher.start()
+    return loaded
+
+
+def _load(name: str, loaded: _Loaded, need: Need, settings: Settings) -> None:
+    devices = tuple(ledger.device for ledger in need.ledgers)
+    target = devices[0].target if _adopted else devices[0].target_in_process()
+    gpus = tuple(device for device in devices if device.is_gpu)
+    set_placement(Placement(devices, need.size, gpus, settings))
+    with holding(loaded.reservations):
+        loaded.value = loaded.cleanup.enter_context(loaded.declared.loaded(target, name.partition(":")[2]))
+    if isinstance(loaded.value, Hosted) or loaded.declared.is_bare:
+        loaded.mark(children=True)
+    else:
+        _contexts.update(device.uuid for device in devices)
+    for reservation in loaded.reservations:
+        with suppress(DeviceError):  # all of it then counts as not held yet, which is safe
+            held = reservation.settle()
+            if need.whole and held and loaded.declared.auto:
+                reservation.update(size=min(reservation.entry.size, int(held * _MARGIN)), exclusive=False)
+    with _changed:
+        loaded.loader = None
+        _changed.notify_all()
+
+
+def _watch() -> None:
+    """No worker can evict these models, so this process answers waiters itself."""
+    global _watcher
+    while True:
+        time.sleep(_WATCH_EVERY)
+        with _changed:
+            ledgers = {r.ledger.page.folder: r.ledger for each in _loaded.values() for r in each.reservations}
+            if not ledgers:
+                _watcher = None
+                return
+            for ledger in filter(Ledger.has_waiters, ledgers.values()):
+                try:
+                    _give_way(ledger)
+                except Exception:
+                    logger.exception("A model's loader raised after its yield.")
+
+
+def _give_way(ledger: Ledger, own_waiter: str = "") -> bool:
+    """Unload one model if a waiter lacks room. If all are in use, one is to leave after its calls."""
+    try:
+        usage = ledger.usage()
+    except DeviceError:
+        return False
+    promised = 0
+    for waiter in usage.waiters:
+        if waiter.stalled:
+            continue
+        promised += waiter.size
+        if promised <= usage.room_within(waiter.budget):
+            continue
+        victims = [
+            (name, each)
+            for name, each in _loaded.items()
+            if any(r.ledger.page.folder == ledger.page.folder for r in each.reservations)
+            and _may_leave(each, waiter, waiter.id == own_waiter)
+        ]
+        if victims:
+            name, victim = min(victims, key=lambda pair: pair[1].users > 0)
+            victim.wanted = True
+            if not victim.users:
+                _unload(name, victim)
+                return True
+    return False
+
+
+def _may_leave(loaded: _Loaded, waiter: WaiterRecord, own: bool) -> bool:
+    if not _leaves(loaded.declared) or not loaded.ids.isdisjoint(waiter.inside):
+        return False
+    unused = not loaded.users and (own or time.monotonic() - loaded.used_at > _IN_DEMAND)
+    return unused or waiter.rank <= loaded.rank
+
+
+def _unload(name: str, loaded: _Loaded) -> None:
+    if _loaded.get(name) is loaded:
+        del _loaded[name]
+    _changed.notify_all()
+    loaded.value = None
+    loaded.cleanup.close()
+
+
+@atexit.register
+def unload_all() -> None:
+    with _changed:
+        for name, loaded in list(_loaded.items()):
+            _unload(name, loaded)
+
+
+def _after_fork() -> None:
+    """The parent's threads and reservations stay with the parent."""
+    global _changed, _watcher
+    _changed, _watcher = threading.Condition(), None
+    _waits.clear()
+    for name, loaded in list(_loaded.items()):
+        loaded.reservations, loaded.wanted = [], False
+        if loaded.loader:
+            del _loaded[name]
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,66 @@
+"""`lane=`, `model=` and `project=` on a whole chain, chord or group.
+
+Celery gives such options to the first step alone, or lets them replace each member's own, and drops them
+when one canvas is put inside another. So they are written into each step as soon as they are given, under
+one option of their own, which the router reads.
+"""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from ..compat.canvas import copy_of, replace_steps
+from ..core import headers
+from ..models.model import GpuModel, resolve_model
+from .choices import CHOICES, EACH, options_of
+from .plugin import installed
+
+_OWNER = "gpu_canvas"  # tells what a canvas chose before from what one inside it chose
+
+
+def has_choices(options: Mapping[str, Any]) -> bool:
+    return not CHOICES.keys().isdisjoint(options)
+
+
+def for_sending(whole: Any, options: dict[str, Any]) -> Any:
+    """A copy whose steps carry all the choices. It takes those out of `options`."""
+    whole = copy_of(whole)
+    given = {name: options.pop(name) for name in options.keys() & CHOICES}
+    whole.options.update({name: value for name, value in given.items() if value is not None})
+    _check(whole.app, whole.options, hand_down(whole))
+    for name in (*CHOICES, _OWNER):
+        whole.options.pop(name, None)
+    return whole
+
+
+def hand_down(whole: Any) -> list[str]:
+    """Replace its steps with copies that carry its choices. Returns their tasks' names, in order."""
+    owner, names = whole.options.setdefault(_OWNER, secrets.token_hex(4)), []
+    chosen = {name: value for name in CHOICES if (value := whole.options.get(name)) is not None}
+    if isinstance(chosen.get("model"), GpuModel):
+        chosen["model"] = chosen["model"].name
+    if "project" in chosen:
+        chosen["project"] = str(chosen["project"])
+
+    def mark(step: Any) -> None:
+        if (name := step.args[0] if step.task == EACH else step.task) not in names:
+            names.append(name)
+        ours = {key: {"value": value, "by": owner} for key, value in chosen.items()}
+        if "model" in ours:  # which step is the first on a GPU can only be told where the tasks' code is
+            ours["model"]["tasks"] = list(names)
+        before = step.options.get(headers.INHERITED, {})
+        step.options[headers.INHERITED] = ours | {
+            key: was for key, was in before.items() if was["by"] != owner
+        }
+
+    replace_steps(whole, mark)
+    return names
+
+
+def _check(app: Any, options: dict[str, Any], names: list[str]) -> None:
+    """A slip should raise here, and not in a worker after some steps have run."""
+    if app in installed and any(options_of(app.tasks.get(name)) for name in names):
+        if options.get("lane") is not None:
+            installed[app].settings.lanes.resolve(options["lane"])
+        if options.get("model") is not None:
+            resolve_model(options["model"], sending=True)

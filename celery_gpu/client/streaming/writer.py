@@ -1,0 +1,166 @@
+"""Running a task that yields."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery import signals
+from celery.exceptions import Ignore, Reject, TaskRevokedError
+
+from ...core.to_builtin import private_copy
+from ...errors import ConfigurationError
+from ..choices import options_of
+lazy from . import channel
+lazy from .channel import CHUNK, DONE, FAILED, OUTAGES, RETURNED, START, Channel, Entry, keeps_outcomes
+
+logger = logging.getLogger(__name__)
+
+_EAGER_CALLS_KEPT = 100
+
+
+@dataclass
+class Recording:
+    """What an eager call yielded. It stays in this process, so that tests need no Redis."""
+
+    chunks: list[Any] = field(default_factory=list)
+    error: Exception | None = None
+
+
+recordings: OrderedDict[str, Recording] = OrderedDict()
+
+
+def drive(task: Any, generator: Generator[Any, None, Any]) -> Any:
+    """Send each chunk as it is yielded. The result is the return value, or else the list of chunks."""
+    request = task.request
+    with closing(generator):
+        if request.is_eager:
+            return _record(task, generator)
+        try:
+            attempt = _Attempt(task)
+        except ConfigurationError as error:
+            logger.warning("The chunks of %s are only kept as its result. %s", task.name, error)
+            return _record(task, generator)
+        return attempt.run(generator)
+
+
+def _exhaust(generator: Generator[Any, None, Any], send: Callable[[Any], object]) -> Any:
+    while True:
+        try:
+            chunk = next(generator)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            send(chunk)
+        except Exception as error:
+            # A soft time limit that strikes here is the function's to handle, at its `yield`.
+            generator = _after(error, generator)
+
+
+def _after(error: Exception, generator: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+    try:
+        chunk = generator.throw(error)
+    except StopIteration as stop:
+        return stop.value
+    yield chunk
+    return (yield from generator)
+
+
+def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
+    recording, request = Recording(), task.request
+    if request.is_eager:
+        recordings[request.id] = recording
+        if len(recordings) > _EAGER_CALLS_KEPT:
+            recordings.popitem(last=False)
+    try:
+        value = _exhaust(generator, lambda chunk: recording.chunks.append(private_copy(task.portable(chunk))))
+    except Exception as error:
+        recording.error = error
+        raise
+    return list(recording.chunks) if value is None else value
+
+
+class _Attempt:
+    def __init__(self, task: Any) -> None:
+        self._task, self._backend = task, task.app.backend
+        self._channel = channel.Channel(task.app, task.request.id)
+        self._entries: list[channel.Entry] = []
+        self._next: int | None = 0
+
+    def run(self, generator: Generator[Any, None, Any]) -> Any:
+        task, backend = self._task, self._backend
+        self._number = _outlasting(self._channel.begin)
+        task.request.gpu_streams = True
+        self._send(START)
+        try:
+            value = _exhaust(generator, lambda chunk: self._send(CHUNK, backend.encode(task.portable(chunk))))
+        except Ignore as error:
+            if "Replaced" not in str(error):  # a replacement takes over the task's id, and so its stream
+                self._send(DONE)
+            raise
+        except Reject as error:
+            if not error.requeue:  # type: ignore[attr-defined]
+                self._send(FAILED, _encode_error(backend, error))
+            raise
+        self._send(RETURNED if _is_stored(task, task.request) else DONE)
+        if value is None:
+            return [backend.decode(entry.payload) for entry in self._entries if entry.kind == CHUNK]
+        return value
+
+    def _send(self, kind: str, payload: Any = b"") -> None:
+        """If Redis has lost the earlier entries, they are sent again."""
+        self._entries.append(Entry(self._number, len(self._entries), kind, payload))
+        while self._next is not None and self._next < len(self._entries):
+            self._next = _outlasting(self._channel.append, self._entries[self._next])
+
+
+def _outlasting[T](call: Callable[..., T], *args: Any) -> T:
+    """Like a result, a chunk waits for Redis to come back."""
+    while True:
+        try:
+            return call(*args)
+        except OUTAGES as error:
+            logger.warning("A chunk can't be sent yet: %s", error)
+            time.sleep(0.5)
+
+
+def _is_stored(task: Any, request: Any) -> bool:
+    backend = task.app.backend
+    ignored = task.ignore_result or getattr(request, "ignore_result", False)
+    return not ignored and keeps_outcomes(backend) and task.backend.as_uri() == backend.as_uri()
+
+
+def _encode_error(backend: Any, error: BaseException) -> Any:
+    try:
+        return backend.encode(backend.prepare_exception(error))
+    except Exception:
+        return backend.encode(backend.prepare_exception(RuntimeError(repr(error))))
+
+
+def _announce(task: Any, request: Any, task_id: str, error: BaseException) -> None:
+    """Readers learn of a failure from the stream too, since its chunks may outlive the stored outcome."""
+    options = options_of(task)
+    if not options or options.batch_size:  # any other may have returned a generator
+        return
+    only_stored = request.id == task_id and not getattr(request, "gpu_streams", False)
+    if request.is_eager or (only_stored and _is_stored(task, request)):
+        return
+    try:
+        Channel(task.app, task_id).fail(_encode_error(task.app.backend, error))
+    except ConfigurationError:
+        pass  # with no Redis there are no readers
+    except OUTAGES as fault:
+        logger.warning("Readers of task %s can't be told that it failed: %s", task_id, fault)
+
+
+@signals.task_failure.connect
+def _on_failure(sender: Any, task_id: str, exception: BaseException, **_: Any) -> None:
+    _announce(sender, getattr(sender, "request", None), task_id, exception)
+
+
+@signals.task_revoked.connect
+def _on_revoked(sender: Any, request: Any, expired: bool = False, **_: Any) -> None:
+    _announce(sender, request, request.id, TaskRevokedError("expired" if expired else "revoked"))

@@ -1,0 +1,1 @@
+"""What every other part uses: settings, lanes, headers, and small helpers."""

@@ -1,0 +1,1 @@
+"""`@gpu_model`, and what a declaration says."""

@@ -1,0 +1,1 @@
+"""The worker's ends of other processes and of the broker."""

@@ -1,0 +1,1 @@
+"""What a worker records and tells of its own work."""

@@ -1,0 +1,166 @@
+"""Workers, networks and brokers that fail. Those with no `lease=` have the default settings."""
+
+import signal
+import time
+
+import pytest
+from celery.exceptions import WorkerLostError
+
+from celery_gpu.testing import wait_until
+
+from ..apps.journal import flag, notes
+from .support import nothing_is_left, runs, waiting
+
+slow = pytest.mark.slow
+# For what concerns only the connection.
+one_queue_type = pytest.mark.parametrize("broker", ["redis", "classic"], indirect=True)
+TASK = "wait:go"
+
+
+def begin(setup):
+    """A task runs on the first worker, while a second stands by."""
+    result = setup.tasks.do.delay(TASK)
+    wait_until(lambda: runs(TASK))
+    setup.start_worker()
+    assert setup.tasks.do.apply_async(["b"], model="b").get(timeout=30) == "b/b"
+    return result
+
+
+def is_loaded_still(setup):
+    """The runner that first began the task lives."""
+    return notes("run", word=TASK)[0]["pid"] in [process.pid for process in setup.workers[0].descendants()]
+
+
+def finish(result):
+    flag("go").touch()
+    assert result.get(timeout=60) == f"a/{TASK}"
+
+
+@slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_workers_task_runs_elsewhere_within_20_seconds(start, number):
+    setup = start()
+    result = begin(setup)
+    setup.workers[0].signal(number)
+    wait_until(lambda: len(runs(TASK)) == 2, timeout=20)
+    assert runs(TASK) == ["worker1@test", "worker2@test"]
+    finish(result)
+
+
+def test_a_worker_back_from_a_lost_lease_stops_that_work_and_cannot_ack_it(start):
+    setup = start(lease=2)
+    result = begin(setup)
+    first, second = setup.workers
+    first.signal(signal.SIGSTOP)
+    wait_until(lambda: len(runs(TASK)) == 2)
+    first.signal(signal.SIGCONT)
+    first.wait_for_log("out of touch for longer than its lease")
+    wait_until(lambda: not is_loaded_still(setup))
+    # Had the first acked or released the second's claim, the task would not now move exactly once.
+    second.kill()
+    wait_until(lambda: len(runs(TASK)) == 3)
+    finish(result)
+    assert [entry["worker"] for entry in notes("done", word=TASK)] == ["worker1@test"]
+    assert nothing_is_left(setup)
+
+
+@slow
+def test_a_task_is_given_up_when_it_has_lost_too_many_workers(start):
+    setup = start(workers=0, lease=2, env={"CELERY_GPU_MAX_WORKERS_LOST": "3"})
+    result = setup.tasks.do.delay(TASK)
+    for count in (1, 2, 3):
+        worker = setup.start_worker()
+        wait_until(lambda count=count: len(runs(TASK)) == count)
+        worker.kill()
+    setup.start_worker()
+    with pytest.raises(WorkerLostError, match="lost 3 times"):
+        result.get(timeout=30)
+    assert len(runs(TASK)) == 3
+
+
+@slow
+@one_queue_type
+def test_a_task_that_lasts_ten_visibility_timeouts_runs_once_beside_a_stock_worker(start):
+    setup = start(lease=2, conf={"broker_transport_options": {"visibility_timeout": 1}})
+    result = setup.tasks.do.delay("sleep:10")
+    wait_until(lambda: runs("sleep:10"))
+    setup.wait_until_ready(setup.start_worker(wait=False), setup.start_worker("-Q", "celery", wait=False))
+    while not result.ready():
+        # What a stock worker does when it starts, and every 100 seconds.
+        with setup.app.connection_for_read() as connection:
+            if qos := getattr(connection.default_channel, "qos", None):
+                qos.restore_visible(interval=1)
+        time.sleep(0.5)
+    assert runs("sleep:10") == ["worker1@test"]
+    assert nothing_is_left(setup)
+
+
+@slow
+@one_queue_type
+def test_a_slow_handler_on_a_healthy_worker_costs_it_nothing(start):
+    setup = start(workers=2, lease=2)
+    assert setup.tasks.do.delay("dawdle:6").get(timeout=30) == "a/dawdle:6"
+    assert len(runs("dawdle:6")) == 1
+    assert not any("unavailable" in worker.log or "was lost" in worker.log for worker in setup.workers)
+
+
+@pytest.mark.parametrize("ends_meanwhile", [pytest.param(False, marks=slow), True], ids=["running", "ended"])
+def test_a_broker_restart_neither_loses_nor_repeats_and_models_stay_loaded(start, broker, ends_meanwhile):
+    setup = start()
+    result = begin(setup)
+    parked = setup.tasks.do.apply_async(["parked"], countdown=2, model="b")
+    with setup.store() as store:
+        wait_until(lambda: store.delayed() or parked.ready())
+    queued = [setup.tasks.do.apply_async([f"q{n}"], lane="batch", model="tuned:later") for n in tune(setup)]
+    broker.server.kill()
+    for worker in setup.workers:
+        worker.wait_for_log("Running GPU tasks go on")
+    if ends_meanwhile:
+        finish(result)
+    broker.server.start()
+    for worker in setup.workers:
+        worker.wait_for_log("The broker is back")
+    assert [each.get(timeout=60) for each in [parked, *queued]]
+    finish(result)
+    assert setup.tasks.do.delay("after").get(timeout=60) == "a/after"
+    assert is_loaded_still(setup)
+    assert nothing_is_left(setup)
+    assert runs(TASK) == ["worker1@test"]
+    assert [len(runs(word)) for word in ("b", "parked", "q0", "q1", "q2")] == [1] * 5
+
+
+def tune(setup):
+    (setup.folder / "tunes").mkdir()
+    (setup.folder / "tunes" / "later").touch()
+    return range(3)
+
+
+@slow
+def test_a_backlog_survives_a_broker_restart_in_order(start, broker):
+    setup = start(workers=0)
+    results = [setup.tasks.do.delay(str(number)) for number in range(400)]
+    broker.server.restart()
+    wait_until(lambda: waiting(setup) == 400)
+    setup.start_worker(wait=False)
+    results[-1].get(timeout=90)
+    assert [int(entry["word"]) for entry in notes("run")] == list(range(400))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("broker", "cut"),
+    [("redis", "stall"), ("classic", "stall"), ("redis", "reset"), ("classic", "reset"), ("quorum", "reset")],
+    indirect=["broker"],
+)
+def test_a_short_network_cut_neither_loses_nor_repeats(start, proxy, cut):
+    setup = start(workers=0)
+    setup.start_worker(env=proxy.env)
+    result = begin(setup)
+    getattr(proxy, cut)()
+    time.sleep(2.5)  # the cut's length
+    proxy.mend()
+    time.sleep(2.5)  # RabbitMQ's workers would take the task over 4 s after a reset
+    finish(result)
+    assert is_loaded_still(setup)
+    assert nothing_is_left(setup)
+    assert runs(TASK) == ["worker1@test"]
