@@ -17,6 +17,7 @@ from ..broker import open_admin
 from ..broker.queues import read_profiles, read_queues
 from ..client.plugin import Plugin
 from ..client.task import GpuTask
+from ..core import fit
 from ..core.settings import Settings
 from ..devices import Device, discover
 from ..errors import BrokerUnavailable, GpuError
@@ -302,14 +303,10 @@ def _model(
 
 def _fits(size: int, gpus: int, usable: Sequence[tuple[Device, int]]) -> bool:
     """With `gpus` of 0, `size` is the total."""
+    total = size * (gpus or 1)
     if not usable[0][0].is_gpu:
-        return size * (gpus or 1) <= usable[0][1]
-    counts = [gpus] if gpus else [2**power for power in range(len(usable).bit_length())]
-    return any(
-        sum(
-            room >= (size if gpus else size / count) and (count == 1 or device.combinable)
-            for device, room in usable
-        )
-        >= count
-        for count in counts
-    )
+        return total <= usable[0][1]
+    if gpus <= 1 and fit.fits(total, 1, [room for _, room in usable]):
+        return True
+    rooms = [room for device, room in usable if device.combinable]
+    return fit.fits(total, fit.count_for(total, gpus, rooms), rooms)

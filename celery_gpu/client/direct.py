@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import os
 import threading
 import time
@@ -16,11 +17,12 @@ from ..core.torch_memory import free_cached_memory
 from ..devices.base import Device
 from ..errors import ConfigurationError, DeviceError
 from ..hosting import Hosted, Placement, set_placement
-from ..ledger import Ledger, Reservation, WaiterRecord
+from ..ledger import Ledger, Reservation
 from ..ledger.nesting import enclosing, holding, on_this_thread
 from ..ledger.records import new_id
 from ..ledger.wait import Wait
 from ..models.model import GpuModel, find_model, get_model, resolve_model
+from ..scheduling import give_way
 from .needs import Need, need_of
 from .reserve import rank_of, runner_devices, settings_of
 from .task import GpuTask
@@ -42,6 +44,8 @@ class _Loaded:
     users: int = 1
     rank: int = 0  # of its last call
     used_at: float = 0.0
+    ready_at: float = 0.0
+    load_seconds: float = 0.0
     wanted: bool = False  # by a waiter, so it takes no new calls and leaves after its last
 
     @property
@@ -221,6 +225,7 @@ def _load(name: str, loaded: _Loaded, need: Need, settings: Settings) -> None:
     target = devices[0].target if _adopted else devices[0].target_in_process()
     gpus = tuple(device for device in devices if device.is_gpu)
     set_placement(Placement(devices, need.size, gpus, settings))
+    started = time.monotonic()
     with holding(loaded.reservations):
         loaded.value = loaded.cleanup.enter_context(loaded.declared.loaded(target, name.partition(":")[2]))
     if isinstance(loaded.value, Hosted) or loaded.declared.is_bare:
@@ -233,7 +238,8 @@ def _load(name: str, loaded: _Loaded, need: Need, settings: Settings) -> None:
             if need.whole and held and loaded.declared.auto:
                 reservation.update(size=min(reservation.entry.size, int(held * _MARGIN)), exclusive=False)
     with _changed:
-        loaded.loader = None
+        loaded.loader, loaded.ready_at = None, time.monotonic()
+        loaded.load_seconds = loaded.ready_at - started
         _changed.notify_all()
 
 
@@ -255,38 +261,32 @@ def _watch() -> None:
 
 
 def _give_way(ledger: Ledger, own_waiter: str = "") -> bool:
-    """Unload one model if a waiter lacks room. If all are in use, one is to leave after its calls."""
+    """Whether a model was unloaded for a waiter. One that is in use leaves after its calls."""
     try:
         usage = ledger.usage()
     except DeviceError:
         return False
-    promised = 0
-    for waiter in usage.waiters:
-        if waiter.stalled:
-            continue
-        promised += waiter.size
-        if promised <= usage.room_within(waiter.budget):
-            continue
-        victims = [
-            (name, each)
-            for name, each in _loaded.items()
-            if any(r.ledger.page.folder == ledger.page.folder for r in each.reservations)
-            and _may_leave(each, waiter, waiter.id == own_waiter)
-        ]
-        if victims:
-            name, victim = min(victims, key=lambda pair: pair[1].users > 0)
-            victim.wanted = True
-            if not victim.users:
-                _unload(name, victim)
-                return True
-    return False
-
-
-def _may_leave(loaded: _Loaded, waiter: WaiterRecord, own: bool) -> bool:
-    if not _leaves(loaded.declared) or not loaded.ids.isdisjoint(waiter.inside):
+    waiter, lacking = usage.shortfall()
+    if not waiter:
         return False
-    unused = not loaded.users and (own or time.monotonic() - loaded.used_at > _IN_DEMAND)
-    return unused or waiter.rank <= loaded.rank
+    now, holders = time.monotonic(), {}
+    for name, each in _loaded.items():
+        sizes = [r.entry.size for r in each.reservations if r.ledger.page.folder == ledger.page.folder]
+        if sizes and _leaves(each.declared) and not each.loader:
+            # It has no queue, so a recent call stands for waiting work.
+            in_demand = each.users or (waiter.id != own_waiter and now - each.used_at <= _IN_DEMAND)
+            holders[name] = give_way.Holder(
+                sum(sizes), each.rank if in_demand else math.inf, each.ready_at, each.load_seconds,
+                each.used_at, running_since=now if each.users else None, asked=each.wanted,
+                blocked=not each.ids.isdisjoint(usage.blocked),
+            )  # fmt: skip
+    chosen = give_way.choose(holders, waiter.as_asker(now), lacking, now)
+    idle = [name for name in chosen if not _loaded[name].users]
+    for name in chosen:
+        _loaded[name].wanted = True
+    for name in idle:
+        _unload(name, _loaded[name])
+    return bool(idle)
 
 
 def _unload(name: str, loaded: _Loaded) -> None:

@@ -1,10 +1,12 @@
 """What a model must reserve when a direct or eager call loads it."""
 
+import itertools
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ..core import fit
 from ..core.settings import Settings
 from ..devices import discover
 from ..errors import GpuError
@@ -35,13 +37,10 @@ def need_of(model: GpuModel[Any], variant: str, settings: Settings, contexts: Co
     # A model with an estimate of its own is a server, whose process needs another context.
     has_context = model.gpus == 1 and devices[0].uuid in contexts and not model.traits.estimate
     context = 0 if has_context or model.traits.attached else devices[0].context
-    count = model.gpus or 1
-    while not model.gpus and 2 * count <= len(ledgers):
-        if all(total / count + context <= ledger.budget for ledger in ledgers[:count]):
-            break
-        count *= 2
+    rooms = itertools.accumulate((ledger.budget - context for ledger in ledgers), min)  # it can't skip one
+    count = fit.count_for(total, model.gpus, list(rooms))
     whole = not total and (model.auto or model.is_bare)
-    return Need(ledgers[:count], count, -(-total // count) + context, whole)
+    return Need(ledgers[:count], count, fit.share(total, count) + context, whole)
 
 
 def _estimate(model: GpuModel[Any], variant: str) -> int:

@@ -1,5 +1,6 @@
 """Storing results through an outage, and several of them at once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,3 +55,19 @@ def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) ->
         collect(task_id, backend.get_key_for_task(task_id), backend.encode(meta))
 
     backend.mark_as_done = mark_as_done
+
+
+def watch_reads(backend: Any, callback: Callable[[], None]) -> None:
+    """Call back whenever code in this process looks for, or waits for, some task's result."""
+
+    def watched(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return stock(*args, **kwargs)
+
+        return method
+
+    kind = type(backend)  # each thread may have a backend of its own
+    for name in ("get_task_meta", "wait_for_pending", "iter_native"):
+        setattr(kind, name, watched(getattr(kind, name)))

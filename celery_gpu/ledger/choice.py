@@ -111,7 +111,7 @@ def waits_for_itself(candidates: Sequence[Candidate], count: int) -> bool:
     me = candidates[0].place
 
     def fits(usage: Usage, place: WaiterRecord, held: Collection[str]) -> bool:
-        return usage.fits_beside(place, lambda entry: entry.id in held, place.budget)
+        return usage.fits_beside(place, lambda entry: entry.pinned or entry.id in held, place.budget)
 
     stuck = [
         (each.usage, replace(other, size=0) if other.exclusive else other)

@@ -2,10 +2,13 @@
 
 import math
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
+
+from ..scheduling.give_way import Asker
 
 LOWEST = 9  # the rank that comes after every waiter
 AGE_PER_RANK = 60.0  # seconds of waiting that are worth one lane
@@ -59,6 +62,10 @@ class WaiterRecord:
     @property
     def own_rank(self) -> int:
         return round((self.turn - self.since) / AGE_PER_RANK)
+
+    def as_asker(self, now: float) -> Asker:
+        """With its time on the clock that reads `now`."""
+        return Asker(self.rank, now - (time.time() - self.since), bool(self.inside))
 
     def rank_at(self, now: float) -> int:
         """It is ahead of any newcomer of this rank."""

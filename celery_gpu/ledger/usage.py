@@ -45,6 +45,33 @@ class Usage:
             place, lambda entry: entry.pinned or entry.id in place.inside, self.ceiling(place.budget)
         )
 
+    @property
+    def blocked(self) -> set[str]:
+        """The entries that can't end until some waiter has been served."""
+        return {entry for place in self.waiters for entry in place.inside}
+
+    def shortfall(
+        self, can_help: Callable[[WaiterRecord], bool] = lambda _: False
+    ) -> tuple[WaiterRecord | None, int]:
+        """The waiter to evict for, and how much it lacks. A stalled one counts if `can_help` says so.
+
+        Nested waiters come first, since others may be waiting for what their callers hold.
+        """
+        waiters = [each for each in self.waiters if not each.stalled or can_help(each)]
+        for place in waiters:
+            if place.inside and (lacking := place.size - self.room_within(place.budget)) > 0:
+                return place, lacking
+        promised = 0
+        for place in waiters:
+            if place.exclusive:
+                return (None, 0) if promised else (place, place.size)
+            promised += place.size
+            if promised > self.ceiling(place.budget) - self.taken_by(lambda entry: entry.pinned):
+                break
+            if (lacking := promised - self.room_within(place.budget)) > 0:
+                return place, lacking
+        return None, 0
+
     def ahead_of(self, place: WaiterRecord) -> list[WaiterRecord]:
         """The waiters that `place` must leave room for."""
         return [

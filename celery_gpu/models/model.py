@@ -225,11 +225,15 @@ def resolve_model(given: object, *, sending: bool = False) -> str:
             raise UnknownModel(f"The model {model.name!r} has no variants, so there is no {text!r}.")
         return model.name
     if not variant:
-        raise UnknownModel(f'The model {model.name!r} has variants. Choose one: model="{model.name}:NAME".')
+        raise missing_variant(model)
     _check_variant(variant)
     if sending and callable(model.variants) and not _can_list(model, variant):
         return f"{model.name}:{variant}"
     return f"{model.name}:{model.resolve_variant(variant)}"
+
+
+def missing_variant(model: GpuModel[Any]) -> UnknownModel:
+    return UnknownModel(f'The model {model.name!r} has variants. Choose one: model="{model.name}:NAME".')
 
 
 def _can_list(model: GpuModel[Any], wanted: str) -> bool:

@@ -78,7 +78,7 @@ class Executor:
 
     def begin(self, call: Call) -> None:
         self._task, self.ticket, self.started = self._tasks.get(call.task), call.ticket, time.monotonic()
-        self._out_of_time = self.stopped = self.shared = False
+        self._out_of_time = self.stopped = self.shared = self._outbox.told_waiting = False
         self._limit = None
         self.items = [_Item(fields["id"]) for fields in call.requests]
 

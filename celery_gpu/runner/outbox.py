@@ -79,6 +79,7 @@ class _Writer:
 class Outbox:
     def __init__(self, send: Callable[[Report], None]) -> None:
         self.context_corrupt = False
+        self.told_waiting = True  # until a call begins
         self._send = send
         self._report = Report()
         self._writers: dict[Any, _Writer] = {}  # by backend
@@ -116,6 +117,13 @@ class Outbox:
         with self._lock:
             self._report.health = health
 
+    def tell_waiting(self) -> None:
+        """Once for each call, however often it asks for a result."""
+        with self._lock:
+            if not self.told_waiting:
+                self.told_waiting = self._report.waits = True
+                self.flush()
+
     def add(self, call: Call, started: float, outcomes: list[Outcome]) -> None:
         now = time.monotonic()
         with self._lock:
@@ -133,13 +141,13 @@ class Outbox:
     def flush(self) -> None:
         with self._lock:
             report = self._report
-            if not report.calls:
+            if not (report.calls or report.waits):
                 return
             for writer in self._writers.values():
                 writer.write()
-            _, started, ended, _ = report.calls[-1]
-            if ended - self._measured_at > _MEASURE_EVERY or ended - started > _LONGEST_HOLD:
-                self._measured_at, report.memory = ended, torch_memory()
+            for _, started, ended, _ in report.calls[-1:]:
+                if ended - self._measured_at > _MEASURE_EVERY or ended - started > _LONGEST_HOLD:
+                    self._measured_at, report.memory = ended, torch_memory()
             report.context_corrupt = self.context_corrupt and threading.current_thread() is not self._flusher
             self._report = Report()
             self._holding.clear()

@@ -26,7 +26,7 @@ from .. import ledger
 from ..client import direct
 from ..client.batched_task import BatchedTask
 from ..client.plugin import plugin_for
-from ..compat.results import outlast_outages
+from ..compat.results import outlast_outages, watch_reads
 from ..compat.tracer import SplitTracer
 from ..core.torch_memory import torch_memory
 from ..devices import env_for
@@ -104,6 +104,7 @@ def main(connection: socket.socket, tickets: int, crashes: int) -> None:
             channel.send(LoadFailed(Failure.of(error)))
             return
         outbox, hosted = Outbox(channel.send), isinstance(model, Hosted)
+        watch_reads(app.backend, outbox.tell_waiting)
         threaded = hosted or get_model(order.name).concurrency > 1
         used = psutil.Process().memory_info()
         host_memory = used.rss - getattr(used, "shared", 0)

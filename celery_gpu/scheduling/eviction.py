@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from .give_way import yields_at
 from .state import RESCUE, Device, Model, Queue, Rank, Resident, State, starving
 
 ABORT_BEFORE = 0.75  # the share of a load up to which the top lane may abort it
@@ -45,11 +46,10 @@ def protected(state: State, resident: Resident, rank: Rank, now: float) -> bool:
     queued = [state.rank(device, q, now) for q in model.queues if q.depth and device.takes(q)]
     if not queued or resident.phase == "leaving":
         return False
-    if min(queued) <= rank:
-        return True
-    if resident.phase == "loading" or rank[0] == RESCUE:
+    moment = yields_at(min(queued), rank, resident.ready_at, state.load_time(model))
+    if moment < math.inf and (resident.phase == "loading" or rank[0] == RESCUE):
         return False
-    return not state.reached(resident.ready_at + state.load_time(model), now)
+    return not state.reached(moment, now)
 
 
 def may_preempt(state: State, resident: Resident, queue: Queue, now: float) -> bool:
@@ -64,11 +64,13 @@ def may_preempt(state: State, resident: Resident, queue: Queue, now: float) -> b
     return ends - now > reload or state.reached(ends + reload, now)
 
 
-def may_abort(resident: Resident, queue: Queue, now: float) -> bool:
+def may_abort(state: State, resident: Resident, queue: Queue, now: float) -> bool:
     """Whether to end its load for `queue`. One that no task waits for gives way to any lane."""
     model = resident.model
     if resident.phase != "loading" or model.spec.pin or starving(resident.rank) or model.aborts >= MAX_ABORTS:
         return False
+    if state.stalled(resident, now):
+        return state.reached(max(queue.since, resident.since) + queue.starve_after, now)
     lanes = [q.lane for q in model.queues if q.depth or q is resident.queue]
     if (lanes and (queue.lane > 0 or min(lanes) == 0)) or (not lanes and model.spec.preload):
         return False
@@ -93,7 +95,9 @@ def make_room(
         elif protected(state, r, rank, now):
             if r.model.spec.exclusive:
                 return None
-        elif r.model.spec.exclusive or (queue and may_abort(r, queue, now)):
+        elif r.model.spec.exclusive or (
+            queue and not state.stalled(r, now) and may_abort(state, r, queue, now)
+        ):
             victims.append(r)
         else:
             options.append(r)
@@ -111,7 +115,7 @@ def make_room(
     blockers = [r for r in victims if not _may_end(state, r, queue, now)]
     if short > sum([r.size for r in victims]) or (device.crowded and not victims):
         blockers += leaving
-    loading = [r for r in device.having("loading") if r not in victims]
+    loading = [r for r in device.having("loading") if r not in victims and not state.stalled(r, now)]
     if len(loading) > 1 or (loading and not _may_overlap(state, loading[0], queue, now)):
         blockers += loading
     return Room(device, model, size, victims, blockers)
@@ -120,7 +124,9 @@ def make_room(
 def _may_end(state: State, resident: Resident, queue: Queue | None, now: float) -> bool:
     if resident.phase == "idle":
         return resident.queue is None
-    return queue is not None and (may_preempt(state, resident, queue, now) or may_abort(resident, queue, now))
+    return queue is not None and (
+        may_preempt(state, resident, queue, now) or may_abort(state, resident, queue, now)
+    )
 
 
 def _may_overlap(state: State, loading: Resident, queue: Queue | None, now: float) -> bool:
@@ -139,6 +145,8 @@ def _may_overlap(state: State, loading: Resident, queue: Queue | None, now: floa
 def _loss(state: State, resident: Resident, queue: Queue | None, now: float) -> float:
     model = resident.model
     loss, usual = worth(state, model, resident.device, now), model.usual
+    if resident.waits:
+        return LAST_RESORT**3  # its task may be waiting for this very load
     if resident.phase != "idle":
         loss += resident.time_left(now) / state.beat
     if usual is None or len(model.copies) > 1:

@@ -35,7 +35,7 @@ def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> 
     work = sum([q.depth * state.run_guess(q) for q in model.queues if q.lane <= queue.lane])
     if work >= load * len(held):
         return True
-    occupied = [r for r in held if r.phase == "running" or not r.device.admits(queue)]
+    occupied = [r for r in held if r.phase == "running" or not state.admits(r.device, queue, now)]
     if len(occupied) == len(held) and min([r.device.time_left(now) for r in held]) > load:
         return True
     if any(r.phase == "loading" and not r.device.peer for r in held):
@@ -90,7 +90,7 @@ def runs_better_elsewhere(state: State, resident: Resident, queue: Queue, now: f
         for r in holders(queue)
         if r.phase == "idle"
         and not r.queue
-        and r.device.admits(queue)
+        and state.admits(r.device, queue, now)
         and r.device.time_left(now) < 0.8 * ours
     ]
     return len(better) >= queue.depth and not state.reached(queue.since + HEARING, now)

@@ -22,12 +22,14 @@ def next_run(
             # A claimed message goes first in its lane, and as early as a load that waits for it.
             rank = min(resident.rank, state.rank(device, held, now, resident.ready_at))
             order = (min(rank, wanted.rank) if wanted else rank, -math.inf, resident.since)
-            admitted = device.admits(held, ending) or (wanted and device.admits(wanted.queue, ending))
+            admitted = state.admits(device, held, now, ending) or (
+                wanted and state.admits(device, wanted.queue, now, ending)
+            )
             if admitted and (best is None or order < best[0]):
                 best = (order, held, rank)
             continue
         for queue in resident.model.queues:
-            if not queue.depth or not device.admits(queue, ending):
+            if not queue.depth or not state.admits(device, queue, now, ending):
                 continue
             rank = state.rank(device, queue, now)
             if wanted and rank >= wanted.rank and not ends_first(state, queue, wanted, now):
@@ -53,7 +55,9 @@ def preemption(state: State, device: Device, now: float) -> Evict | None:
             continue
         for queue in resident.model.queues:
             if not (
-                queue.depth and device.admits(queue, resident) and may_preempt(state, resident, queue, now)
+                queue.depth
+                and state.admits(device, queue, now, resident)
+                and may_preempt(state, resident, queue, now)
             ):
                 continue
             spare = any(

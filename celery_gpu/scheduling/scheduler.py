@@ -6,7 +6,7 @@ from typing import Any
 
 from . import peers
 from .explain import explain
-from .loading import look_ahead, may_hold
+from .loading import LoadPlan, look_ahead, may_hold
 from .running import next_run, preemption
 from .specs import Decision, LaneSpec, ModelSpec, QueueKey, Run
 from .state import LAST, RESCUE, Device, Model, Phase, Queue, Rank, Resident, State, Times
@@ -52,11 +52,13 @@ class Scheduler:
                 own.add(seconds)
                 typical.add(seconds)
 
-    def set_device(self, device: str, *, outside: int, crowded: bool = False, closed: str = "") -> None:
+    def set_device(
+        self, device: str, *, outside: int, crowded: bool = False, closed: str = "", open_lanes: int = 0
+    ) -> None:
         """`outside` is held by others, `crowded` means no RAM for a further runner, `closed` is a reason."""
-        known = self._state.devices[device]
-        if (known.outside, known.crowded, known.closed) != (outside, crowded, closed):
-            known.outside, known.crowded, known.closed = outside, crowded, closed
+        known, told = self._state.devices[device], (outside, crowded, closed, open_lanes)
+        if (known.outside, known.crowded, known.closed, known.open_lanes) != told:
+            known.outside, known.crowded, known.closed, known.open_lanes = told
             self._changed()
 
     def bar(self, device: str, model: str, reason: str) -> None:
@@ -197,10 +199,16 @@ class Scheduler:
             self._state.devices[device].runs_since_rescue += messages
             self._settled = False
 
+    def run_waits(self, device: str, model: str, waits: bool) -> None:
+        """Whether its task waits for another task, which may need this device."""
+        resident = self._resident(device, model, "running")
+        if resident and resident.waits != waits:
+            resident.waits, self._settled = waits, False
+
     def run_finished(self, device: str, model: str, now: float) -> None:
         if resident := self._resident(device, model, "running"):
             self._release(resident, now)
-            resident.phase, resident.since = "idle", now
+            resident.phase, resident.since, resident.waits = "idle", now, False
             self._ran(resident, now)
 
     def run_dropped(self, device: str, queue: QueueKey, now: float) -> None:
@@ -267,10 +275,10 @@ class Scheduler:
         for device in state.devices.values():
             if eviction := expired(state, device, now):
                 return eviction
-            if device.closed:
+            if device.closed and not device.open_lanes:
                 continue
             # Loads are planned first, or the model that has to go would always be busy.
-            load_plan = look_ahead(state, device, now)
+            load_plan = LoadPlan() if device.closed else look_ahead(state, device, now)
             plan = load_plan.plan
             if plan and not plan.room.blockers:
                 self._chosen = (device, plan.queue, plan.rank)
@@ -278,7 +286,7 @@ class Scheduler:
             if best := next_run(state, device, load_plan, now):
                 self._chosen = (device, *best)
                 return Run(device.name, best[0].key)
-            if not plan:
+            if not plan and not device.closed:
                 quiet.append(device)
         for device in state.devices.values():
             if not device.closed and (eviction := preemption(state, device, now)):

@@ -14,6 +14,7 @@ type Rank = tuple[float, float]  # a place among the lanes, then starving since 
 RESCUE = -1.0  # the place of a starving queue whose turn has come
 LAST: Rank = (math.inf, math.inf)
 RUNS_PER_RESCUE = 10
+STALLED = 3.0  # a load that has taken this many times as long as expected
 RECENT_MODELS = 32
 LANE_WEIGHT = 3.0  # a second's wait counts this many times more than in the lane below
 DEMAND_HORIZON = 80.0  # how long arrivals are remembered, in typical load times
@@ -83,6 +84,7 @@ class Resident:
     rank: Rank = LAST  # that queue's, when it was chosen
     preemptible: bool = False
     used: bool = False
+    waits: bool = False  # its task waits for another task
 
     @property
     def name(self) -> str:
@@ -107,6 +109,7 @@ class Device:
     outside: int = 0
     crowded: bool = False
     closed: str = ""
+    open_lanes: int = 0  # how many of the top lanes may still run while it is closed
     barred: dict[str, str] = field(default_factory=dict)
     residents: dict[str, Resident] = field(default_factory=dict)
     busy: float = 0.0  # the share of time it had lately spent computing, as of `busy_at`
@@ -125,13 +128,6 @@ class Device:
 
     def needs(self, model: Model) -> int:
         return model.spec.size + self.context
-
-    def admits(self, queue: Queue, but: Resident | None = None) -> bool:
-        """One task at a time, except that a higher lane starts beside lower ones."""
-        for r in self.residents.values():
-            if r.phase == "running" and r is not but and r.queue and r.queue.lane <= queue.lane:
-                return False
-        return True
 
     def time_left(self, now: float) -> float:
         return sum([r.time_left(now) for r in self.residents.values() if r.phase == "running"])
@@ -243,7 +239,28 @@ class State:
                 target = 1.0
         return target + (device.busy - target) * math.exp((device.busy_at - now) / (BUSY_HORIZON * self.beat))
 
+    def stalled(self, resident: Resident, now: float) -> bool:
+        """Whether a load is so late that it must be waiting for something else than the device's link."""
+        usual = max(resident.expected or 0.0, self.beat)
+        return resident.phase == "loading" and self.reached(resident.since + STALLED * usual, now)
+
     # Order
+
+    def admits(self, device: Device, queue: Queue, now: float, but: Resident | None = None) -> bool:
+        """One task at a time, except that a higher lane starts beside lower ones.
+
+        A task gives up its turn when it waits for another, which it may do unseen. So it also does once
+        it has kept a queue waiting for all of that queue's `starve_after`.
+        """
+        if device.closed and queue.lane >= device.open_lanes:
+            return False
+        for r in device.residents.values():
+            in_the_way = r.phase == "running" and r is not but and r.queue and r.queue.lane <= queue.lane
+            if in_the_way and not (
+                r.waits or self.reached(max(r.since, queue.since) + queue.starve_after, now)
+            ):
+                return False
+        return True
 
     def rank(self, device: Device, queue: Queue, now: float, since: float | None = None) -> Rank:
         since = queue.since if since is None else since

@@ -27,7 +27,7 @@ def expired(state: State, device: Device, now: float) -> Evict | None:
 
 def preload(state: State, device: Device, now: float) -> Load | None:
     """Only into free memory, on the device that has the most, or with `binpack` the least."""
-    if not state.preloads or device.having("loading"):
+    if not state.preloads or not all(state.stalled(r, now) for r in device.having("loading")):
         return None
     for model in state.preloads:
         size = _room_is_free(state, device, model, now)

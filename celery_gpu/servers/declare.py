@@ -72,7 +72,8 @@ def vllm(name: str, model: Path | None = None, *, sleep: bool = False, **options
         _need(spec, spec.model, 'model="owner/name"')
     elif not sleep:
         spec = _always_loaded(spec, options)
-    traits = Traits(quiet_start=managed, fixed_size=True, sleeps=sleep and managed)
+    fetch = (lambda: open_backend(spec).fetch()) if managed else None
+    traits = Traits(fetch=fetch, quiet_start=managed, fixed_size=True, sleeps=sleep and managed)
     return _declare(spec, options, traits, sizable=managed)
 
 

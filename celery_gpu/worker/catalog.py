@@ -1,17 +1,20 @@
 """What this worker makes of each model: how much memory, on how many devices, and on which."""
 
+import functools
 import logging
+import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from ..errors import GpuError
-from ..models.model import GpuModel, find_model
+from ..core import fit
+from ..models.model import GpuModel, find_model, missing_variant
 from ..scheduling import ModelSpec, QueueKey
 from ..units import MIB, format_size
 from .device_state import DeviceState
-from .measurements import Measurements
-lazy from ..sizing import locate
+from .io.lookups import Found, Lookups, fetch, look_up, may_be_slow
+from .measurements import Measured, Measurements
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_FRESH = 1.0  # for this long, a lookup is not repeated before a load
+_LOOKING_UP = "its files and size are being looked up"
 _MARGIN = 1.1  # on a measurement that replaces an estimate, since inputs vary
 
 
@@ -42,10 +47,14 @@ class ModelEntry:
     unknown: bool = False  # nor even estimated
     pin: bool = False
     preload: bool = False
-    has_files: bool = False
-    missing: str = ""  # a required path that this host lacks
+    found: Found = field(default_factory=Found)
+    found_at: float = -math.inf
+    awaits: str = ""  # what is being looked up or fetched, which no load may begin without
+    refreshing: bool = False
+    retried: bool = False  # `found` is an error, and has been checked again since a load last failed by it
+    fetched: bool = False
+    starts_alone: bool = False  # its start needs quiet, and has failed beside the top lane's tasks
     refusals: dict[DeviceState, str] = field(default_factory=dict)  # devices that can never hold it, and why
-    error: GpuError | None = None  # from asking its server for its size
     trial: MeasuringRun | None = None
     warned: bool = False
 
@@ -80,13 +89,17 @@ class Catalog:
         self.listings: dict[str, ModelEntry] = {}
         self.trials: set[ModelEntry] = set()
         self.measurements = Measurements(engine.settings, engine.app.main or "")
+        self._lookups = Lookups(engine.loop)
         self._engine, self._labels = engine, frozenset(engine.settings.labels)
 
     def __getitem__(self, name: str) -> ModelEntry:
         return self.listings[name]
 
-    def get(self, name: str) -> ModelEntry | None:
-        """None for a model that this worker doesn't have. Its tasks are left to one that does."""
+    def get(self, name: str, *, wait: bool = False) -> ModelEntry | None:
+        """None for a model that this worker doesn't have. Its tasks are left to one that does.
+
+        With `wait`, which is for the worker's start, a slow lookup is done before this returns.
+        """
         if name not in self.listings and (model := find_model(name)):
             # A model with variants is only a family: each variant is what has files and gets loaded.
             real = (":" in name) == (model.variants is not None)
@@ -102,10 +115,10 @@ class Catalog:
                 preload=model.preload and real and served,
             )
             self.listings[name], listing.concurrency = listing, model.concurrency
-            if real:
-                self._locate(listing)
-                self._size(listing)
-            self.update(listing)
+            if wait or not may_be_slow(model):
+                self._note(listing, self._lookup(listing)())
+            else:
+                self.refresh(listing, hold=True)
             if not listing.lodges:
                 known = self.measurements.get(name, model, self.cards_for(listing)[0].device.name)
                 self._engine.scheduler.recall(name, known.load, max(known.runs.values(), default=0))
@@ -153,8 +166,8 @@ class Catalog:
         engine.lodgings.redeclare(listing)
 
     def _refusal_on(self, listing: ModelEntry, card: DeviceState) -> str:
-        if listing.missing:
-            return f"this host has no {listing.missing}"
+        if listing.found.missing:
+            return f"this host has no {listing.found.missing}"
         # A fallback is on the CPU by definition, so only the worker's labels count against it.
         labels_only = card.id not in self._engine.cards
         for condition in listing.model.where:
@@ -170,71 +183,104 @@ class Catalog:
             )
         return ""
 
-    # Files
+    # Lookups
 
-    def _locate(self, listing: ModelEntry) -> None:
-        if files := listing.model.files_of(listing.variant):
-            try:
-                found = locate(files)
-            except GpuError as error:
-                logger.error("files= of the model %s: %s", listing.name, error)
-                return
-            self._engine.peers.profile_changed |= found.present != listing.has_files
-            listing.has_files, listing.missing = (
-                found.present,
-                files if found.required and not found.present else "",
-            )
+    def refresh(self, listing: ModelEntry, *, hold: bool = False) -> None:
+        """Its files may have arrived or gone, or its server be back. With `hold`, loads wait for this."""
+        if not may_be_slow(listing.model):
+            return
+        if hold:
+            self._hold(listing, listing.awaits or _LOOKING_UP)
+        if not listing.refreshing:
+            listing.refreshing = True
+            done = functools.partial(self._refreshed, listing)
+            self._lookups.submit(listing.model.name, self._lookup(listing), done)
 
-    def look_again(self, listing: ModelEntry) -> bool:
-        """Its files may have arrived or gone, or its server be back. Whether that changes its needs."""
-        before = (listing.missing, listing.size, listing.count)
-        self._locate(listing)
-        if listing.missing != before[0] or listing.error:
+    def expect_load(self, name: str) -> None:
+        """A task has come for a model, which may not be loaded."""
+        listing = self.listings.get(name)
+        if not listing or not may_be_slow(listing.model) or time.monotonic() - listing.found_at <= _FRESH:
+            return
+        if not any(each.listing is listing for each in self._engine.residents()):
+            self.refresh(listing, hold=True)
+
+    def is_prepared(self, listing: ModelEntry) -> bool:
+        """Whether a load may begin, or fail, on what is known. If not, what it lacks is now under way."""
+        if listing.found.error:
+            stale = may_be_slow(listing.model) and time.monotonic() - listing.found_at > _FRESH
+            listing.retried = stale and not listing.retried
+            if listing.retried:
+                self.refresh(listing, hold=True)
+        elif listing.model.traits.fetch and not listing.fetched and not listing.awaits:
+            self._hold(listing, "its files are being fetched")
+            done = functools.partial(self._fetched, listing)
+            self._lookups.submit(listing.model.name, functools.partial(fetch, listing.model), done)
+        return not listing.awaits
+
+    def _lookup(self, listing: ModelEntry) -> Callable[[], Found]:
+        model, found = listing.model, listing.found
+        if model.variants is not None and not listing.variant:  # only a family
+            return lambda: Found(error=missing_variant(model))
+        sized = found.estimate is not None or (
+            self._measured(listing).complete and not model.traits.fixed_size
+        )
+        return functools.partial(look_up, model, listing.name, estimate=model.auto and not sized)
+
+    def _hold(self, listing: ModelEntry, reason: str) -> None:
+        listing.awaits = reason
+        self.update(listing)
+
+    def _refreshed(self, listing: ModelEntry, found: Found) -> None:
+        listing.refreshing = False
+        if listing.awaits == _LOOKING_UP:
+            listing.awaits = ""
+        self._note(listing, found)
+        self._engine.queues.retell()  # it may need several devices now
+
+    def _fetched(self, listing: ModelEntry, _: None) -> None:
+        listing.fetched = True
+        self._hold(listing, "")
+        self._engine.queues.retell()
+
+    def _note(self, listing: ModelEntry, found: Found) -> None:
+        before, is_first = listing.found, listing.found_at == -math.inf
+        if found.estimate is None:
+            found = replace(found, estimate=before.estimate)
+        listing.found, listing.found_at = found, time.monotonic()
+        self._engine.peers.profile_changed |= found.has_files != before.has_files
+        is_family = listing.model.variants is not None and not listing.variant
+        if not is_family and (
+            is_first or (found.missing, found.estimate) != (before.missing, before.estimate)
+        ):
             self._size(listing)
-            self.update(listing)
-            self._engine.queues.retell()  # it may need several devices now
-        return before != (listing.missing, listing.size, listing.count)
+        self.update(listing)
 
     # Sizes
 
+    def _measured(self, listing: ModelEntry) -> Measured:
+        cards = self.cards_for(listing)
+        known = (self.measurements.get(listing.name, listing.model, card.device.name) for card in cards)
+        return max(known, key=lambda each: each.peak * each.gpus)
+
     def _size(self, listing: ModelEntry) -> None:
-        model, cards = listing.model, self.cards_for(listing)
-        known = [self.measurements.get(listing.name, model, card.device.name) for card in cards]
-        best = max(known, key=lambda each: each.peak * each.gpus)
+        model, best, found = listing.model, self._measured(listing), listing.found
         total = model.vram * (model.gpus or 1)
         if model.auto and best.complete and not model.traits.fixed_size:
             total = int(best.peak * best.gpus * _MARGIN)
-        elif model.auto and not listing.missing:
-            total = self._estimate(listing)
-            listing.estimated = True
-            listing.unknown = not (total or listing.error or model.traits.remote)
+        elif model.auto and not found.missing:
+            total, listing.estimated = found.estimate or 0, True
+            listing.unknown = not (total or found.error or model.traits.remote)
         listing.count = self._count(listing, total)
-        listing.size = max(-(-total // listing.count), best.peak if best.gpus == listing.count else 0)
+        listing.size = max(fit.share(total, listing.count), best.peak if best.gpus == listing.count else 0)
         if listing.size > total // listing.count + 1 or (model.auto and not listing.estimated):
             listing.size = min(listing.size, self._largest(listing))  # it did run here
 
-    @staticmethod
-    def _estimate(listing: ModelEntry) -> int:
-        listing.error = None
-        try:
-            return listing.model.estimate(listing.variant) or 0
-        except GpuError as error:
-            logger.error("The size of %s can't be estimated. %s", listing.name, error)
-            # A loader may manage files that can't be estimated, and is measured. A server's word is final.
-            listing.error = error if listing.model.traits.estimate else None
-            return 0
-
     def _count(self, listing: ModelEntry, total: int) -> int:
-        cards = [card for card in self.cards_for(listing) if card.device.is_gpu]
-        if not cards or listing.model.gpus:
-            return listing.model.gpus if cards else 1
-        count = 1
-        while count < len(cards) and sum(card.fits(-(-total // count)) for card in cards) < count:
-            count *= 2
-        return count
+        rooms = [card.room_for_models for card in self.cards_for(listing) if card.device.is_gpu]
+        return fit.count_for(total, listing.model.gpus, rooms) if rooms else 1
 
     def _largest(self, listing: ModelEntry) -> int:
-        rooms = sorted(card.ledger.budget - card.device.context for card in self.cards_for(listing))
+        rooms = sorted(card.room_for_models for card in self.cards_for(listing))
         return rooms[-min(listing.count, len(rooms))]
 
     def measured(self, resident: Resident, *, complete: bool) -> None:

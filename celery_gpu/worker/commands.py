@@ -12,6 +12,7 @@ from celery.worker import control
 from ..compat.worker import extend_active_queues
 from ..core.lanes import queue_name
 from ..errors import GpuError
+from ..models.model import known_names, resolve_model
 lazy from .telemetry.start_estimate import holding, outlook
 lazy from .telemetry.status import report
 
@@ -58,7 +59,11 @@ def _steer(panel: Any, name: str, *args: object) -> Any:
 
 def _for_model(name: str, help_text: str) -> None:
     def command(panel: Any, model: str = "", **_: Any) -> Any:
-        return _steer(panel, name, model)
+        try:
+            # Here, since listing variants may be slow.
+            return _steer(panel, name, resolve_model(str(model)) if _engine_of(panel) else model)
+        except GpuError as error:
+            return {"error": str(error)}
 
     _control.control_command(name=f"gpu_{name}", args=[("model", str)], signature="<model>", help=help_text)(
         command
@@ -110,7 +115,7 @@ def gpu_why(panel: Any, task_id: str = "", queue: str = "", ahead: int = 0, **_:
 def _lane_queues(panel: Any) -> list[dict[str, Any]]:
     if not (engine := _engine_of(panel)):
         return []
-    served = (key for key in engine.queues.declared() if engine.queues.selection.serves(*key))
+    served = (key for key in engine.queues.of(known_names()) if engine.queues.selection.serves(*key))
     return [panel.app.amqp.queues.for_gpu(queue_name(*key)).as_dict(recurse=True) for key in served]
 
 

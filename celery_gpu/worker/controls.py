@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigurationError
-from ..models.model import resolve_model
 from ..scheduling import QueueKey
 from ..units import format_size, parse_budget
 from .catalog import ModelEntry
@@ -23,8 +22,7 @@ class Controls:
         self._before_drain: set[ModelEntry] = set()  # those of them that are pinned come back
         self._to_load: set[ModelEntry] = set()
 
-    def _listing(self, model: str) -> ModelEntry:
-        name = resolve_model(model)
+    def _listing(self, name: str) -> ModelEntry:
         self._engine.catalog.get(name)
         return self._engine.catalog[name]
 
@@ -64,7 +62,7 @@ class Controls:
                     f"it needs {format_size(size)}, and the pinned models on {card.id} ({names}) "
                     f"leave {format_size(max(0, left))}"
                 )
-            return card.refusal(listing)
+            return "" if (reason := card.refusal(listing)) == listing.awaits else reason
 
         reasons = [on(card) for card in catalog.cards_for(listing)]
         return next(filter(None, reasons), "") if reasons.count("") < listing.count else ""

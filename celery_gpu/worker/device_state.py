@@ -116,7 +116,11 @@ class DeviceState:
     def tell(self) -> None:
         if self._scheduled:
             self.scheduler.set_device(
-                self.id, outside=self._outside, crowded=self.crowded, closed=self.closed
+                self.id,
+                outside=self._outside,
+                crowded=self.crowded,
+                closed=self.closed,
+                open_lanes=self.open_lanes,
             )
         self._engine.lodgings.tell_closed(self)
 
@@ -128,7 +132,20 @@ class DeviceState:
 
     @property
     def closed(self) -> str:
-        """Why nothing may start here."""
+        """Why nothing may start here, apart from the tasks of `open_lanes`."""
+        starting = self.exclusive_loader
+        return self._problem or (
+            f"{starting.name} is starting, and needs the device undisturbed" if starting else ""
+        )
+
+    @property
+    def open_lanes(self) -> int:
+        """A start can take minutes, so the top lane goes on, unless that has made this start fail before."""
+        starting = self.exclusive_loader
+        return int(starting is not None and not starting.listing.starts_alone and not self._problem)
+
+    @property
+    def _problem(self) -> str:
         state = self.breaker.state(time.monotonic())
         if self._engine.queues.drained:
             return "the worker is drained"
@@ -138,8 +155,6 @@ class DeviceState:
         calls = (call for each in self.tenants for call in each.calls.values())
         if state == "half-open" and any((call.started or since) >= since for call in calls):
             return "its circuit breaker is half-open, and a probe is running"
-        if starting := self.exclusive_loader:
-            return f"{starting.name} is starting, and needs the device undisturbed"
         return self.unreadable
 
     def fault(self, cause: str) -> None:
@@ -176,11 +191,13 @@ class DeviceState:
         if breaker and breaker.state(time.monotonic()) == "open":
             return f"its circuit breaker is open after {breaker.describe()}"
         is_fallback = self not in self._engine.catalog.cards_for(listing)
-        return listing.refusals.get(self) or self._engine.peers.refusal(listing, counted=not is_fallback)
+        reason = listing.refusals.get(self) or self._engine.peers.refusal(listing, counted=not is_fallback)
+        return reason or listing.awaits
 
     def sync_exclusions(self, listing: ModelEntry) -> None:
         if self._scheduled and not listing.lodges:
             self.scheduler.bar(self.id, listing.name, self.refusal(listing))
 
-    def fits(self, size: int) -> bool:
-        return size + self.device.context <= self.ledger.budget
+    @property
+    def room_for_models(self) -> int:
+        return self.ledger.budget - self.device.context

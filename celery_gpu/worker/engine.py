@@ -86,7 +86,7 @@ class Engine:
         self._listening: int | None = None
         self._connect_at = self._upkeep_at = self._glance_at = self._save_at = 0.0
         for name in known_names():
-            if (listing := self.catalog.get(name)) and listing.preload and listing.lodges:
+            if (listing := self.catalog.get(name, wait=True)) and listing.preload and listing.lodges:
                 self.reservations.asked_for.add(listing)
 
     def _open_cards(self, devices: Sequence[Device]) -> None:
@@ -284,8 +284,8 @@ class Engine:
             self.messages.adopt(orphans)
         self.runs.flag_slow()
         for key in list(self.queues.depths):
-            if (listing := self.catalog.listings.get(key.model)) and listing.missing:
-                self.catalog.look_again(listing)
+            if (listing := self.catalog.listings.get(key.model)) and listing.found.missing:
+                self.catalog.refresh(listing)
         self.runs.remember_paces()
         if now >= self._save_at:
             self._save()
@@ -298,7 +298,7 @@ class Engine:
         self.catalog.measurements.save()
 
     def _connect(self) -> None:
-        keys = [*self.queues.declared(), *self.queues.depths]
+        keys = [*self.queues.of(self.catalog.listings), *self.queues.depths]
         self.peers.forget()
         self.broker.connect(map(self.queues.name, keys))
         self._online = self._has_news = True

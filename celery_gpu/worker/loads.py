@@ -10,7 +10,6 @@ from ..core import headers
 from ..errors import DeviceError, LoadTimeout, OutOfMemory
 from ..hosting import Health
 from ..ledger import Reservation
-from ..models.model import resolve_model
 from ..runner.protocol import Failure, Loaded, LoadFailed, LoadModel, Report
 from ..scheduling import Load, QueueKey
 from ..units import format_duration, format_size
@@ -94,7 +93,7 @@ class Loads:
     ) -> tuple[Job | None, str]:
         """The message to load for, and the model's exact name; no name if the load is off."""
         engine, job = self._engine, None
-        if engine.catalog.look_again(listing) or engine.peers.leaves_to_others(listing, key):
+        if not engine.catalog.is_prepared(listing) or engine.peers.leaves_to_others(listing, key):
             return None, ""
         if not engine.broker.register_load(listing.name):
             engine.peers.defer(listing, 0.05, "another worker has just begun loading it")
@@ -107,17 +106,14 @@ class Loads:
             job = next(filter(engine.messages.admit, jobs), None)
             if not job or (not (listing.exclusive or fallback) and engine.recovery.wants_device(job)):
                 return None, ""
-        try:
-            if listing.error:
-                raise listing.error
-            return job, resolve_model(listing.name)
-        except Exception as error:  # such as a variant that is not on the list
-            self.failed(cards, listing, job, Failure.of(error))
+        if listing.found.error:
+            self.failed(cards, listing, job, Failure.of(listing.found.error))
             return None, ""
+        return job, listing.found.exact_name
 
     def _add(
-        self, listing: ModelEntry, exact_name: str, site: Site, cards: list[DeviceState], size: int, job: Job | None,
-        reason: str, reservations: list[Reservation],
+        self, listing: ModelEntry, exact_name: str, site: Site, cards: list[DeviceState], size: int,
+        job: Job | None, reason: str, reservations: list[Reservation],
     ) -> None:  # fmt: skip
         engine, now, key = self._engine, time.monotonic(), job.key if job else None
         exclusive = listing.exclusive and cards[0] in engine.catalog.cards_for(listing)
@@ -208,6 +204,7 @@ class Loads:
     def _loaded(self, resident: Resident, news: Loaded) -> None:
         engine, listing, now = self._engine, resident.listing, time.monotonic()
         resident.timer.cancel()
+        listing.starts_alone = False
         resident.load_seconds, resident.since, resident.used_at = now - resident.since, now, now
         resident.phase, resident.threaded, resident.hosted = "ready", news.threaded, news.hosted
         logger.info(
@@ -239,7 +236,7 @@ class Loads:
         if not listing.model.is_bare:  # its imports come with its task, and are not seen here
             measurements.set_imports(listing.model.name, news.imports)
             engine.launcher.learn({listing.model.name: news.imports})
-        engine.catalog.look_again(listing)
+        engine.catalog.refresh(listing)
         engine.recorder.loaded(resident)
         resident.site.scheduler.load_finished(resident.site.id, resident.name, now)
         engine.reservations.due_at = 0.0
@@ -263,6 +260,11 @@ class Loads:
         may_grow = failure.out_of_memory and not engine.recovery.has_whole_device(resident)
         job, resident.held = resident.held, None
         engine.evictions.evict(resident, "its load failed", failed=True)
+        if resident.disturbed and not listing.starts_alone and failure.name != LoadTimeout.__name__:
+            logger.warning("%s failed to start beside other tasks, so it starts again alone.", listing.name)
+            listing.starts_alone = True
+            engine.messages.requeue([job] if job else [])
+            return
         if failure.out_of_memory:
             engine.recorder.out_of_memory(resident)
             if may_grow and resident.card in engine.catalog.cards_for(listing):
@@ -300,6 +302,7 @@ class Loads:
         logger.error("The model %s failed on %s.\n%s", name, cards[0].id, failure.traceback.rstrip())
         breaker, *_ = [card.model_failed(listing, cause) for card in cards]
         engine.reservations.asked_for.discard(listing)
+        engine.catalog.refresh(listing)
         reason = f"The model {name} failed to load. {cause}"
         if job and engine.peers.could_run_elsewhere(job.key):
             engine.messages.requeue([job])

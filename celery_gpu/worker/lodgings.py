@@ -72,7 +72,8 @@ class Lodgings:
         for lodging in self.all:
             if card in lodging.cards:
                 closed = next(filter(None, (each.closed for each in lodging.cards)), "")
-                lodging.scheduler.set_device(lodging.id, outside=0, closed=closed)
+                open_lanes = min((each.open_lanes for each in lodging.cards if each.closed), default=0)
+                lodging.scheduler.set_device(lodging.id, outside=0, closed=closed, open_lanes=open_lanes)
 
     # CPU fallback
 

@@ -86,7 +86,7 @@ class Peers:
             frozenset(
                 failing | {each.name for each in listings if each.variant and each.name.lower() not in usable}
             ),
-            frozenset(each.name for each in listings if each.has_files),
+            frozenset(each.name for each in listings if each.found.has_files),
         )
 
     def could_run_elsewhere(self, key: QueueKey) -> bool:
@@ -178,7 +178,7 @@ class Peers:
 
     def leaves_to_others(self, listing: ModelEntry, key: QueueKey | None) -> bool:
         """A worker that has the model's files gets first claim over one that must download them."""
-        if not key or not listing.model.files or listing.has_files:
+        if not key or not listing.model.files or listing.found.has_files:
             return False
         left = self._engine.queues.served_at.get(key, 0) + _FIRST_CLAIM - time.monotonic()
         for profile in self.profiles.values():

@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.lanes import queue_name
 from ..core.selection import Selection
-from ..models.model import known_names
 from ..scheduling import QueueKey
 from .io.loop import Timer
 
@@ -37,8 +36,7 @@ class Queues:
     def name(key: QueueKey) -> str:
         return queue_name(*key)
 
-    def declared(self) -> Iterator[QueueKey]:
-        names = known_names()
+    def of(self, names: Collection[str]) -> Iterator[QueueKey]:
         return (QueueKey(lane, model) for lane in self._lanes for model in names)
 
     def update(self, depths: dict[str, int]) -> None:
@@ -58,6 +56,7 @@ class Queues:
             if not before:
                 self.filled_at[key] = self.served_at[key] = now
                 self._engine.reservations.due_at = 0.0
+                self._engine.catalog.expect_load(key.model)
             elif depth < before:
                 self.served_at[key] = now
         if key in self.pauses and depth >= self.pauses[key].until_depth:

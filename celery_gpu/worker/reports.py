@@ -49,6 +49,9 @@ class Reports:
         resident.tasks_run += count
         resident.used_at = now = time.monotonic()
         site.scheduler.run_progress(site.id, key, count, seconds / resident.listing.concurrency, now)
+        for call in resident.calls.values() if report.waits else ():
+            call.waits = True
+        site.scheduler.run_waits(site.id, resident.name, any(call.waits for call in resident.calls.values()))
         if report.health:
             self.health(resident, report.health)
         if report.context_corrupt and resident.phase == "ready":
@@ -58,7 +61,7 @@ class Reports:
             )
             resident.card.fault(cause.partition("\n")[0])
             engine.evictions.evict(resident, "its CUDA context is spoilt", engine.recovery.suspect)
-        elif resident.phase == "ready":
+        elif resident.phase == "ready" and report.calls:
             for card in resident.cards:
                 card.worked()
                 card.model_worked(resident.name)

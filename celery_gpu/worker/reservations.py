@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..ledger import Waiter, WaiterRecord
 from ..ledger.records import turn_of
 from ..scheduling import QueueKey
+from ..scheduling.give_way import Holder, choose
 from .catalog import ModelEntry
 from .device_state import DeviceState
 from .resident import Resident
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 _EVERY = 0.05
 _MOST_WAITS = 8
 _LEAST_TRIAL = 1 << 30
-_TURN = 5  # a resident with work of its own gives way once a waiter has waited this many of its load times
 
 
 @dataclass
@@ -170,51 +170,43 @@ class Reservations:
         """Evict as much as the first waiter lacks."""
         if card.unreadable or not card.tenants:
             return
-        place, lacking = self._first_in_want(card)
+        place, lacking = card.usage.shortfall(lambda stalled: self._could_free(card, stalled))
         reason = f"{place.label} waits for its memory" if place else ""
         if not place:
             lacking, reason = self._overdrawn(card)
         lacking -= sum(each.size for each in card.tenants if each.phase == "leaving")
-        # Those that were chosen before stay chosen, and then the cheapest to lose.
-        order = sorted(
-            card.tenants,
-            key=lambda r: (
-                card not in r.wanted_on,
-                self._best_rank(r) < math.inf,
-                bool(r.calls),
-                r.used_at,
-            ),
-        )
-        victims = []
-        for resident in order:
-            chosen = resident.wanted_on.pop(card, None) and resident.phase == "ready"
-            if lacking > 0 and (chosen or self._yields(resident, place)):
-                lacking -= resident.size
-                victims.append(resident)
-        busy = [each for each in victims if each.calls and not (place and self._preempts(place, each))]
-        # While a long task is in the way, the others may as well go on working.
         now = time.monotonic()
-        slow = [each for each in busy if any(now - (f.started or now) > 1 for f in each.calls.values())]
-        for resident in victims:
-            if slow and resident not in slow and self._best_rank(resident) < math.inf:
-                continue
-            if resident in busy:
-                resident.wanted_on[card] = reason
-            else:
+        holders = {each: holder for each in card.tenants if (holder := self._holder(each, card, place, now))}
+        for resident in card.tenants:
+            resident.wanted_on.pop(card, None)
+        for resident in choose(holders, place.as_asker(now) if place else None, lacking, now):
+            if holders[resident].running_since is None:
                 self._engine.evictions.evict(resident, reason, for_good=resident.phase == "asleep")
+            else:
+                resident.wanted_on[card] = reason
 
-    def _first_in_want(self, card: DeviceState) -> tuple[WaiterRecord | None, int]:
-        """The first waiter that lacks room beside those ahead of it, and how much."""
-        usage, promised = card.usage, 0
-        for place in (each for each in usage.waiters if not each.stalled or self._could_free(card, each)):
-            if place.exclusive:
-                return (None, 0) if promised else (place, sum(each.size for each in card.tenants) + 1)
-            promised += place.size
-            if promised > usage.ceiling(place.budget) - usage.taken_by(lambda entry: entry.pinned):
-                break
-            if (lacking := promised - usage.room_within(place.budget)) > 0:
-                return place, lacking
-        return None, 0
+    def _holder(
+        self, resident: Resident, card: DeviceState, place: WaiterRecord | None, now: float
+    ) -> Holder | None:
+        """None for one that can't be evicted."""
+        preempted = place is not None and self._preempts(place, resident)
+        stays = resident.phase != "ready" or resident.listing.pin or not resident.size
+        if resident.phase != "asleep" and (stays or (resident.listing.model.is_bare and not preempted)):
+            return None
+        calls = [] if preempted else list(resident.calls.values())
+        has_work = resident.phase == "ready" and not resident.listing.model.is_bare
+        return Holder(
+            resident.size,
+            self._best_rank(resident) if has_work else math.inf,
+            resident.since,
+            resident.load_seconds,
+            resident.used_at,
+            running_since=min((call.started or now for call in calls), default=None),
+            claimed=resident.held is not None,
+            asked=card in resident.wanted_on,
+            blocked=bool(calls)
+            and (card.tenants[resident].entry.id in card.usage.blocked or any(call.waits for call in calls)),
+        )
 
     def _preempts(self, place: WaiterRecord, resident: Resident) -> bool:
         """By the waiter's own lane, not the rank that it has gained by waiting."""
@@ -247,19 +239,3 @@ class Reservations:
     def _best_rank(self, resident: Resident) -> float:
         keys = (QueueKey(lane, resident.name) for lane in self._ranks)
         return next((self.rank(key) for key in keys if self._engine.queues.available(key)), math.inf)
-
-    def _yields(self, resident: Resident, place: WaiterRecord | None) -> bool:
-        if resident.phase == "asleep":
-            return True
-        if resident.phase != "ready" or resident.held or resident.listing.pin or not resident.size:
-            return False
-        if resident.listing.model.is_bare:
-            return place is not None and self._preempts(place, resident)
-        rank = self._best_rank(resident)
-        if place is None or rank == math.inf:
-            return True
-        settled = time.monotonic() - resident.since >= resident.load_seconds
-        waited = min(time.time() - place.since, time.monotonic() - resident.since)
-        return settled and (
-            place.rank < rank or (place.rank == rank and waited >= max(1, _TURN * resident.load_seconds))
-        )

@@ -39,6 +39,7 @@ class PendingCall:
     timers: tuple[Timer, ...] = ()
     max_concurrent: int = 0  # the most calls that have run beside it
     slow: bool = False
+    waits: bool = False  # for another task
     on_abort: Callable[[PendingCall], None] | None = None  # what becomes of it, if the worker stops it
 
     def cancel_timers(self) -> None:
@@ -68,6 +69,7 @@ class Resident:
     rise: int = 0  # in the use of a device that it has to itself, where nothing better is known
     overran: bool = False  # it has just run out of memory, so its peak says nothing of its needs
     context: int = 0  # what it holds beyond PyTorch's own figure
+    disturbed: bool = False  # a task has run beside its start, which needs quiet
     threaded: bool = False
     hosted: bool = False
     health: Health | None = None

@@ -220,6 +220,9 @@ class Runs:
 
     def _began(self, resident: Resident, key: QueueKey, call: PendingCall) -> None:
         resident.queue, self.busy[resident] = key, None
+        for card in resident.cards if not self._engine.reservations.rank(key) else ():
+            if starting := card.exclusive_loader:
+                starting.disturbed = True
         resident.site.scheduler.run_started(
             resident.site.id, key, time.monotonic(),
             expected=self.pace(call.jobs[0].task, resident).expected,

@@ -24,7 +24,9 @@ class Watched(Simulation):
             runner = card.runners[decision.queue.model]
             assert runner.ready and not runner.running and not runner.ended
             if runner.message is None:
-                assert all(self.lane(r) > ORDER.index(decision.queue.lane) for r in self.running(card))
+                lane = ORDER.index(decision.queue.lane)
+                for other in (r for r in self.running(card) if self.lane(r) <= lane):
+                    assert self.clock.now >= self.seen(card, other).since + self.lanes[lane].starve_after
             return
         victims = [decision.model] if isinstance(decision, Evict) else decision.evict
         for runner in (card.runners[name] for name in victims):
@@ -36,7 +38,13 @@ class Watched(Simulation):
             assert decision.size >= self.models[decision.model].spec.size + self.fleet.context
             kept = [r for r in card.runners.values() if r.model not in victims]
             assert sum(r.size for r in kept) + decision.size <= card.capacity
-            assert sum(not r.ready and not r.ended for r in kept) <= 1
+            loads = [self.seen(card, r) for r in kept if not r.ready and not r.ended]
+            assert sum(self.clock.now < each.since + 3 * each.expected for each in loads) <= 1
+
+    def seen(self, card, runner):
+        """As the scheduler has it."""
+        [worker] = (each for each in self.workers if card.name in each.cards)
+        return worker.scheduler._state.devices[card.name].residents[runner.model]
 
     def running(self, card):
         return [runner for runner in card.runners.values() if runner.running and not runner.ended]

@@ -65,6 +65,10 @@ class Backend(ABC):
     def estimate(self) -> int:
         raise NotImplementedError
 
+    def fetch(self) -> None:
+        """Download what a managed server would otherwise download as it starts."""
+        raise NotImplementedError
+
     @abstractmethod
     def launch(self, port: int, place: Placement, cleanup: ExitStack) -> Launch:
         """How to start it on loopback, inside its reservation. `cleanup` runs once it has gone."""

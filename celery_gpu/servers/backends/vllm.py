@@ -1,7 +1,10 @@
 """vLLM."""
 
 import math
+import os
 import re
+import subprocess
+import sys
 from contextlib import ExitStack, suppress
 
 from ... import sizing
@@ -16,6 +19,14 @@ from ..spec import Spec
 from .base import FOREVER, PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe
 
 _GRAPHS = GIB  # CUDA graphs, and the largest batch that it profiles
+# Repositories often hold the same weights in other formats too.
+_FETCH = """
+import sys, huggingface_hub
+huggingface_hub.snapshot_download(
+    sys.argv[1], revision=sys.argv[2], ignore_patterns=["*/*", "consolidated*"],
+    allow_patterns=["*.safetensors", "*.json", "*.model", "*.txt", "*.jinja"],
+)
+"""
 _REQUESTS = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)", re.M)
 
 
@@ -31,6 +42,16 @@ class Vllm(Backend):
     def estimate(self) -> int:
         one = sizing.estimate(self.spec.model, context=self.spec.context)
         return one.total + one.parts.get(KV_CACHE, 0) * (self.spec.concurrency - 1) + _GRAPHS
+
+    def fetch(self) -> None:
+        """In a process with the server's own environment, which names its cache and its token."""
+        spec, source = self.spec, parse_source(self.spec.model)
+        own_way = any(word.startswith(("--download-dir", "--load-format")) for word in spec.args)
+        if isinstance(source, Repository) and not own_way:
+            command = [sys.executable, "-c", _FETCH, source.id, source.revision]
+            done = subprocess.run(command, env=os.environ | dict(spec.env), capture_output=True, text=True)
+            if done.returncode:
+                raise ServerError(done.stderr.strip().rpartition("\n")[2])
 
     def launch(self, port: int, place: Placement, cleanup: ExitStack) -> Launch:
         spec, devices = self.spec, place.devices
