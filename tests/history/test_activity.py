@@ -4,7 +4,7 @@ import statistics
 import pytest
 
 from celery_gpu.monitoring.activity import WAIT_BUCKETS, WINDOW
-from celery_gpu.worker.telemetry.stats import Tally
+from celery_gpu.worker.telemetry.stats import Stats
 from celery_gpu.worker.telemetry.timeline import MOST_SPANS, Timeline, stretches
 
 
@@ -49,7 +49,7 @@ def test_the_items_of_a_long_batch_are_one_stretch():
 
 
 def test_figures_added_in_bulk_match_those_counted_one_by_one():
-    chance, tally = random.Random(7), Tally("batch", "a")
+    chance, tally = random.Random(7), Stats("batch", "a")
     waits = [*(chance.lognormvariate(0, 4) for _ in range(2001)), *WAIT_BUCKETS]
     for at in range(0, len(waits), 50):
         some = waits[at : at + 50]
@@ -64,6 +64,6 @@ def test_figures_added_in_bulk_match_those_counted_one_by_one():
 
 
 def test_a_sender_whose_clock_is_ahead_waited_no_time():
-    tally = Tally("batch", "a")
+    tally = Stats("batch", "a")
     tally.ran(0, [-30.0, 2.0], [1.0, 1.0], [2], 1.0)
     assert tally.series()["wait"]["sum"] == 2
