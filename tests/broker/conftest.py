@@ -9,7 +9,7 @@ import pytest
 
 from celery_gpu.broker import open_admin
 from celery_gpu.broker.amqp import names
-from celery_gpu.broker.amqp.channels import Wire
+from celery_gpu.broker.amqp.channels import Channels
 from celery_gpu.client.plugin import plugin_for
 from celery_gpu.local import LocalRedis
 from celery_gpu.testing import wait_until
@@ -27,23 +27,23 @@ def rabbitmq():
     with LocalRabbitMQ() as server:
         # Made in advance, since a crash while the server creates a quorum queue leaves it with no leader.
         with kombu.Connection(server.url) as connection:
-            wire = Wire(connection.connection)
+            channels = Channels(connection.connection)
             for queue in LASTING:
-                wire.declare(queue, names.arguments(None, queue))
-            wait_until(lambda: not any(map(wire.unsafe_for, LASTING)))
+                channels.declare(queue, names.arguments(None, queue))
+            wait_until(lambda: not any(map(channels.unsafe_for, LASTING)))
         yield server
 
 
 def empty(server):
     with kombu.Connection(server.url) as connection:
-        wire = Wire(connection.connection)
+        channels = Channels(connection.connection)
         lanes = ("realtime", "interactive", "batch")
         unlisted = [f"{lane}{model}" for lane in lanes for model in ("", ".a", ".b", ".tuned")]
-        for queue in {*wire.catalogue(), *unlisted, names.CATALOGUE, "celery"} - LASTING:
-            wire.asking.queue_delete(queue)
+        for queue in {*channels.catalogue(), *unlisted, names.CATALOGUE, "celery"} - LASTING:
+            channels.query_channel.queue_delete(queue)
         for queue in LASTING:
-            wire.asking.queue_purge(queue)
-        wire.list_queues(LASTING)
+            channels.query_channel.queue_purge(queue)
+        channels.list_queues(LASTING)
 
 
 @pytest.fixture(

@@ -7,7 +7,7 @@ import kombu
 import pytest
 
 from celery_gpu.broker.amqp import messages, names
-from celery_gpu.broker.amqp.channels import Wire
+from celery_gpu.broker.amqp.channels import Channels
 from celery_gpu.core import headers
 from celery_gpu.errors import MessageTooLarge
 from celery_gpu.testing import wait_until
@@ -58,11 +58,11 @@ def test_twin_copies_of_a_message_are_run_once(start, broker):
     setup.tasks.do.delay("twin")
     front = f"{names.FRONT}batch.a"
     with kombu.Connection(broker.url) as connection:
-        wire = Wire(connection.connection)
-        wire.declare(front, names.arguments(setup.app, front))
-        original = (channel := wire.channel()).basic_get("batch.a")
+        channels = Channels(connection.connection)
+        channels.declare(front, names.arguments(setup.app, front))
+        original = (channel := channels.channel()).basic_get("batch.a")
         for marks in ({}, {headers.WORKERS_LOST: 1}):
-            wire.confirm(wire.publish(messages.copy(original, marks), front))
+            channels.confirm(channels.publish(messages.copy(original, marks), front))
         channel.basic_ack(original.delivery_tag)
     setup.wait_until_ready(*[setup.start_worker(wait=False) for _ in range(2)])
     wait_until(lambda: runs("twin"))
@@ -120,7 +120,7 @@ def test_a_front_queue_with_no_leader_holds_up_no_task(start_on):
         # The crash has to come before the server has saved the queue's name.
         for lane, model in itertools.product(("batch", "interactive", "realtime"), "ab"):
             with kombu.Connection(server.url) as connection:
-                Wire(connection.connection).create(f"{names.FRONT}{lane}.{model}", {"x-queue-type": "quorum"})
+                Channels(connection.connection).create(f"{names.FRONT}{lane}.{model}", {"x-queue-type": "quorum"})
             server.restart()
             if "was not found on this node" in server.log:
                 break

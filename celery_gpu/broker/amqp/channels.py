@@ -208,7 +208,7 @@ class Channels:
                 self.connection.drain_events(timeout=timeout)
         except BaseException:
             # After an error py-amqp reopens the channel, without confirms.
-            vars(self).pop("confirming").events.clear()
+            vars(self).pop("confirm_channel").events.clear()
             self._sent, self._unconfirmed = 0, {}
             raise
         if receipt.fault:
