@@ -9,7 +9,7 @@ import time
 import psutil
 
 import celery_gpu
-from celery_gpu.scheduling import LaneSpec, ModelSpec, QueueKey, Run, Scheduler
+from celery_gpu.scheduling import LaneSpec, ModelSpec, QueueKey, Resident, Run, Scheduler
 from celery_gpu.testing import Cluster, wait_until
 
 GIB = 2**30
@@ -44,17 +44,17 @@ def imports():
 def decisions(models, devices, depth):
     lanes = [LaneSpec("realtime", 30), LaneSpec("interactive", 120), LaneSpec("batch", 600)]
     scheduler = Scheduler(lanes)
-    for index in range(devices):
-        scheduler.add_device(f"GPU {index}", 24 * GIB, 0)
+    schedules = [scheduler.add_device(f"GPU {index}", 24 * GIB, 0) for index in range(devices)]
+    declared = [scheduler.declare(ModelSpec(f"m{index}", 4 * GIB)) for index in range(models)]
     for index in range(models):
-        scheduler.declare(ModelSpec(f"m{index}", 4 * GIB))
         for lane in lanes:
             scheduler.set_depth(QueueKey(lane.name, f"m{index}"), depth, 0)
-    for index in range(6 * devices):
-        scheduler.load_started(f"GPU {index // 6}", f"m{index}", 4 * GIB, None, 0)
-        scheduler.load_finished(f"GPU {index // 6}", f"m{index}", 1)
-    for index in range(devices - 1):  # so that every device is looked at before the free one
-        scheduler.run_started(f"GPU {index}", QueueKey("realtime", f"m{6 * index}"), 1, expected=5)
+    residents = [Resident(declared[index], schedules[index // 6], 4 * GIB) for index in range(6 * devices)]
+    for resident in residents:
+        scheduler.add(resident, None, 0)
+        scheduler.move(resident, "idle", 1)
+    for resident in residents[:-6:6]:  # so that every device is looked at before the free one
+        scheduler.run_started(resident, QueueKey("realtime", resident.name), 1, expected=5)
     assert isinstance(scheduler.decide(2), Run)
     show(
         f"a decision: {models:,} models, {devices} devices, every queue {depth:,} deep",

@@ -193,7 +193,7 @@ def _run(
             return child.wait(1)
         for reservation in reservations:  # for processes in containers, which can't match its pids
             with suppress(DeviceError):
-                reservation.update(held=reservation.measure(reservation.ledger.usage()) or 0)
+                reservation.update(held=reservation.ledger.usage().measured.get(reservation.entry.id, 0))
 
 
 def _cannot_start(log: _Log, program: str, cause: str, exists: bool) -> NoReturn:

@@ -4,6 +4,7 @@ import atexit
 import logging
 import math
 import os
+import secrets
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -19,7 +20,6 @@ from ..errors import ConfigurationError, DeviceError
 from ..hosting import Hosted, Placement, set_placement
 from ..ledger import Ledger, Reservation
 from ..ledger.nesting import enclosing, holding, on_this_thread
-from ..ledger.records import new_id
 from ..ledger.wait import Wait
 from ..models.model import GpuModel, find_model, get_model, resolve_model
 from ..scheduling import give_way
@@ -102,7 +102,9 @@ def _keeping(chunks: Generator[Any, Any, Any], using: ExitStack) -> Generator[An
 def _using(name: str, task: GpuTask[..., Any]) -> Iterator[_Loaded]:
     declared, settings = get_model(name), settings_of(task.app)
     rank = rank_of((task.request.headers or {}).get(headers.LANE) or task.gpu.lane, settings)
-    key = f"{name} {new_id()}" if declared.is_bare else name  # memory alone is never shared between calls
+    key = (
+        f"{name} {secrets.token_hex(6)}" if declared.is_bare else name
+    )  # memory alone is never shared between calls
     loaded, need = _acquire(key, name, rank, settings)
     failed = True
     try:
@@ -280,7 +282,7 @@ def _give_way(ledger: Ledger, own_waiter: str = "") -> bool:
                 each.used_at, running_since=now if each.users else None, asked=each.wanted,
                 blocked=not each.ids.isdisjoint(usage.blocked),
             )  # fmt: skip
-    chosen = give_way.choose(holders, waiter.as_asker(now), lacking, now)
+    chosen = give_way.choose(holders, waiter.as_asker(now, usage.at), lacking, now)
     idle = [name for name in chosen if not _loaded[name].users]
     for name in chosen:
         _loaded[name].wanted = True

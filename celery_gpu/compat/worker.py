@@ -8,6 +8,25 @@ from celery.worker import control, state
 
 _control: Any = control
 
+type Revocation = tuple[
+    str, bool, int | None, bool
+]  # the reason, whether it ran, the signal, whether it expired
+
+
+def revocation_of(request: Any) -> Revocation | None:
+    """`request.revoked()`, which would also write to the backend and call users' handlers, without that."""
+    noted: list[Any] = []
+    request._announce_revoked = lambda *how: noted.append(how)
+    try:
+        request.revoked()
+    finally:
+        del request._announce_revoked
+    return noted[0] if noted else None
+
+
+def announce_revoked(request: Any, revocation: Revocation) -> None:
+    request._announce_revoked(*revocation)
+
 
 def call_first(owner: object, method: str, action: Callable[[], Any]) -> None:
     stock = getattr(owner, method)

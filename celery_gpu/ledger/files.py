@@ -8,9 +8,11 @@ import fcntl
 import itertools
 import json
 import os
+import secrets
 import shutil
 import stat
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,9 +26,12 @@ MUTEX_SECONDS = 3.0
 # Not TMPDIR, XDG_RUNTIME_DIR or HOME, which differ between one user's services and shells.
 DEFAULT_PARENT = Path("/tmp")
 
-_RETRY_SECONDS = 0.05  # once the mutex is known to be stuck
 _RECORD_BYTES = 4096  # always written whole
 _FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class Busy(Exception):
+    """Another process has the mutex, and has not had it for long."""
 
 
 @dataclass(frozen=True)
@@ -107,22 +112,40 @@ class DeviceFolder:
     def __init__(self, root: Path | None, name: str, label: str) -> None:
         self._private, self._label = root is None, label
         self.folder = (root or DEFAULT_PARENT / f"celery-gpu-{os.getuid()}") / name
-        self._stuck = False
+        self._busy_since: float | None = None
+        self._holder = 0  # the thread that has the mutex
         try:
             os.close(self._open_mutex())
         except OSError as error:
             raise ConfigurationError(self._unusable(error)) from error
 
+    def now(self) -> float:
+        return time.time()
+
+    def new_id(self) -> str:
+        return secrets.token_hex(6)
+
+    def keep(self, kind: Kind, record: dict[str, Any]) -> LockedFile:
+        return LockedFile(self, kind, record)
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, *, wait: bool = True) -> Iterator[None]:
+        """Without `wait`, this raises Busy rather than sleep. A thread that has the mutex may ask again."""
         try:
+            if self._holder == threading.get_ident():
+                yield
+                return
             fd = self._open_mutex()
             try:
-                self._acquire(fd)
+                self._acquire(fd, wait)
                 for slot in list(_slots):
                     if slot.page.folder == self.folder:
                         slot.restore()
-                yield
+                self._holder = threading.get_ident()
+                try:
+                    yield
+                finally:
+                    self._holder = 0
             finally:
                 fcntl.flock(fd, fcntl.LOCK_UN)
                 os.close(fd)
@@ -167,19 +190,22 @@ class DeviceFolder:
                 shutil.rmtree(draft)  # another process was first
         return self.open(self.folder / "lock")
 
-    def _acquire(self, fd: int) -> None:
-        deadline, pause = time.monotonic() + (_RETRY_SECONDS if self._stuck else MUTEX_SECONDS), 0.0002
+    def _acquire(self, fd: int, wait: bool) -> None:
+        pause = 0.0002
         while not _try_lock(fd, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                self._stuck = True
+            now = time.monotonic()
+            self._busy_since = self._busy_since or now
+            if now > self._busy_since + MUTEX_SECONDS:
                 holder = os.pread(fd, 16, 0).decode(errors="replace").strip() or "unknown"
                 raise DeviceError(
                     f"The ledger of {self._label} is locked by process {holder}, which has not let go for "
                     f"{MUTEX_SECONDS:g} s: it is stopped, paused or stuck in the driver. Resume or end it."
                 )
+            if not wait:
+                raise Busy
             time.sleep(pause)
             pause = min(2 * pause, 0.002)
-        self._stuck = False
+        self._busy_since = None
         os.pwrite(fd, str(os.getpid()).ljust(16).encode(), 0)
 
     def _unusable(self, error: OSError) -> str:

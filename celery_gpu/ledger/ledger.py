@@ -1,10 +1,9 @@
 """Reading a device's ledger, and making reservations in it."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,15 @@ import psutil
 
 from ..devices.base import Device
 from ..units import Budget
-from .files import ENTRY, WAITER, DeviceFolder, LockedFile
-from .records import LONGEST_LABEL, LOWEST, NAMESPACE, Entry, WaiterRecord, decode, new_id, turn_of
+from .files import ENTRY, WAITER, DeviceFolder
+from .records import LONGEST_LABEL, LOWEST, NAMESPACE, Entry, WaiterRecord, decode, turn_of
 from .usage import Usage, by_holder, is_present, usage_of
 
 
 class Reservation:
     def __init__(self, ledger: Ledger, entry: Entry, foreign: int) -> None:
         self.ledger, self.entry, self.foreign_before = ledger, entry, foreign
-        self._slot = LockedFile(ledger.page, ENTRY, asdict(entry))
+        self._slot = ledger.page.keep(ENTRY, vars(entry))
 
     @property
     def path(self) -> Path:
@@ -34,21 +33,13 @@ class Reservation:
         if changes.get("pid", self.entry.pid) != self.entry.pid:
             changes.setdefault("base", 0)
         self.entry = replace(self.entry, **changes)
-        self._slot.write(asdict(self.entry))
-
-    def measure(self, usage: Usage) -> int | None:
-        """What the driver says that this reservation holds, if it says."""
-        if self.entry.pid not in by_holder(usage.reading, usage.entries, lineage):
-            return None
-        pairs = zip(usage.entries, usage.holds, strict=True)
-        return next((holds for entry, holds in pairs if entry.id == self.entry.id), None)
+        self._slot.write(vars(self.entry))
 
     def settle(self) -> int:
         """After a load: record what it took, which the driver may show only as a rise in total use."""
         usage = self.ledger.usage()
         rise = min(max(0, usage.foreign - self.foreign_before), self.entry.size)
-        measured = self.measure(usage)
-        self.update(held=rise if measured is None else measured)
+        self.update(held=usage.measured.get(self.entry.id, rise))
         return self.entry.held
 
     def release(self) -> None:
@@ -56,12 +47,14 @@ class Reservation:
 
 
 class Ledger:
-    """One device's page."""
+    """One device's reservations and waiters."""
 
-    def __init__(self, folder: Path | None, device: Device, budget: Budget | None) -> None:
+    def __init__(self, folder: Path | DeviceFolder | None, device: Device, budget: Budget | None) -> None:
         self.device = device
         self.budget = budget.of(device.total) if budget else device.default_budget
-        self.page = DeviceFolder(folder, device.uuid, device.label)
+        self.page = (
+            folder if isinstance(folder, DeviceFolder) else DeviceFolder(folder, device.uuid, device.label)
+        )
 
     def usage(self) -> Usage:
         with self.page.locked():
@@ -78,7 +71,8 @@ class Ledger:
         """Takes no lock and asks no driver."""
         try:
             return any(
-                is_present(place, time.time()) for place in decode(WaiterRecord, self.page.records(WAITER))
+                is_present(place, self.page.now())
+                for place in decode(WaiterRecord, self.page.records(WAITER))
             )
         except OSError:
             return False  # the next survey mends the folder, or says what is wrong
@@ -93,7 +87,9 @@ class Ledger:
 
     def _usage(self) -> Usage:
         entries, places = self._entries(), decode(WaiterRecord, self.page.records(WAITER))
-        return usage_of(self.device, self.budget, self.device.read(), entries, places, lineage, time.time())
+        return usage_of(
+            self.device, self.budget, self.device.read(), entries, places, lineage, self.page.now()
+        )
 
 
 def reserve_together(
@@ -106,13 +102,13 @@ def reserve_together(
     evictable: bool = False,
 ) -> list[Reservation] | None:
     """`size` on each of `ledgers`, or nothing."""
-    return admit(ledgers, newcomer(size, label, rank, evictable=evictable), pid)
+    return admit(ledgers, newcomer(ledgers[0].page, size, label, rank, evictable=evictable), pid)
 
 
-def newcomer(size: int, label: str, rank: int, **options: Any) -> WaiterRecord:
-    now = time.time()
+def newcomer(page: DeviceFolder, size: int, label: str, rank: int, **options: Any) -> WaiterRecord:
+    now = page.now()
     return WaiterRecord(
-        new_id(), label[:LONGEST_LABEL], size, rank, now, turn_of(rank, now), now, 0, **options
+        page.new_id(), label[:LONGEST_LABEL], size, rank, now, turn_of(rank, now), now, 0, **options
     )
 
 
@@ -138,7 +134,7 @@ def admit(
                 children=children,
                 foreign=usage.foreign - usage.doubt,
                 maker=os.getpid(),
-                id=new_id(),
+                id=ledger.page.new_id(),
             )
             made.append(Reservation(ledger, replace(entry, base=_base(entry, usage)), usage.foreign))
             undo.callback(made[-1].release)

@@ -1,8 +1,6 @@
 """What the ledger's files say. Processes of different versions read each other's."""
 
 import math
-import secrets
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +27,7 @@ class Entry:
     evictable: bool = False  # a model that leaves on request, as soon as it is idle
     pinned: bool = False  # never leaves
     idle: bool = False  # a direct call's model, which no call is using
+    waits: bool = False  # its task waits for another task, which may need memory too
     exclusive: bool = False  # nothing is admitted beside it
     children: bool = False  # what the process's descendants hold is part of it
     base: int = 0  # what the process held already, which is no part of it
@@ -63,17 +62,13 @@ class WaiterRecord:
     def own_rank(self) -> int:
         return round((self.turn - self.since) / AGE_PER_RANK)
 
-    def as_asker(self, now: float) -> Asker:
-        """With its time on the clock that reads `now`."""
-        return Asker(self.rank, now - (time.time() - self.since), bool(self.inside))
+    def as_asker(self, now: float, wall: float) -> Asker:
+        """With its time on the clock that reads `now` when the wall clock reads `wall`."""
+        return Asker(self.rank, now - (wall - self.since), bool(self.inside))
 
     def rank_at(self, now: float) -> int:
         """It is ahead of any newcomer of this rank."""
         return max(0, min(self.rank, math.ceil((self.turn - now) / AGE_PER_RANK)))
-
-
-def new_id() -> str:
-    return secrets.token_hex(6)
 
 
 def turn_of(rank: int, now: float) -> float:

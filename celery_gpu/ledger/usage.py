@@ -19,8 +19,13 @@ class Usage:
     doubt: int  # how much of `foreign` may belong to entries that the driver gives no figure for
     room: int  # negative when the device is over its budget
     waiters: list[WaiterRecord]  # those that can be satisfied, in serving order
+    held_up: list[
+        WaiterRecord
+    ]  # those that need a waiting task's memory. Others pass them, as it may need to
     unheld: int  # reserved, but not known to be in use yet
     capacity: int  # what would be free if every entry left
+    measured: dict[str, int]  # by entry, what the driver says that it holds, where it says
+    at: float  # by the wall clock
 
     def room_within(self, budget: int) -> int:
         room = min(budget - max(self.reading.used, sum(self.holds)), self.reading.free) - self.unheld
@@ -39,16 +44,17 @@ class Usage:
             return False
         return place.size <= ceiling - self.taken_by(stays)
 
-    def can_satisfy(self, place: WaiterRecord) -> bool:
+    def can_satisfy(self, place: WaiterRecord, staying: Collection[str] = ()) -> bool:
         """Whether `place` would fit once all that can leave has left."""
+        staying = {*staying, *place.inside}
         return not 0 <= place.max_foreign < self.foreign - self.doubt and self.fits_beside(
-            place, lambda entry: entry.pinned or entry.id in place.inside, self.ceiling(place.budget)
+            place, lambda entry: entry.pinned or entry.id in staying, self.ceiling(place.budget)
         )
 
     @property
     def blocked(self) -> set[str]:
         """The entries that can't end until some waiter has been served."""
-        return {entry for place in self.waiters for entry in place.inside}
+        return {entry for place in (*self.waiters, *self.held_up) for entry in place.inside}
 
     def shortfall(
         self, can_help: Callable[[WaiterRecord], bool] = lambda _: False
@@ -111,7 +117,7 @@ def usage_of(
     groups: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         groups[entry.namespace, entry.pid].append(index)
-    holds, unmeasured = [entry.held for entry in entries], []
+    holds, unmeasured, said = [entry.held for entry in entries], [], {}
     for (namespace, pid), indexes in groups.items():
         if namespace != NAMESPACE or pid not in measured:
             unmeasured += [entries[index] for index in indexes]
@@ -120,18 +126,22 @@ def usage_of(
         for index in indexes:
             holds[index] = left if index == indexes[-1] else min(left, entries[index].size)
             left -= holds[index]
+            said[entries[index].id] = holds[index]
     unheld = sum(max(0, entry.size - held) for entry, held in zip(entries, holds, strict=True))
     foreign = max(0, reading.used - sum(holds))
     doubt = _doubt(foreign, unmeasured)
     # The CPU's reading has no figure for use, so any entry may be why little is free.
     capacity = reading.free + sum(holds) + (doubt if device.is_gpu else unheld)
-    usage = Usage(reading, entries, holds, foreign, doubt, 0, [], unheld, capacity)
-    waiters = [
-        replace(place, rank=place.rank_at(now), size=device.total + 1 if place.exclusive else place.size)
-        for place in sorted(places, key=lambda place: place.order)
-        if is_present(place, now) and usage.can_satisfy(place)
-    ]
-    return replace(usage, room=usage.room_within(budget), waiters=waiters)
+    usage = Usage(reading, entries, holds, foreign, doubt, 0, [], [], unheld, capacity, said, now)
+    places = [place for place in places if is_present(place, now) and usage.can_satisfy(place)]
+    callers = {entry for place in places for entry in place.inside}
+    for place in sorted(places, key=lambda place: place.order):
+        seen = replace(
+            place, rank=place.rank_at(now), size=device.total + 1 if place.exclusive else place.size
+        )
+        waiting = {entry.id for entry in entries if entry.waits} | (set() if place.inside else callers)
+        (usage.waiters if not waiting or usage.can_satisfy(place, waiting) else usage.held_up).append(seen)
+    return replace(usage, room=usage.room_within(budget))
 
 
 def is_present(place: WaiterRecord, now: float) -> bool:

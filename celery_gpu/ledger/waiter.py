@@ -1,14 +1,14 @@
 """A place in line for memory on one or several devices."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ..errors import DeviceError
 from ..units import format_size
 from .choice import Candidate, to_aim_at, to_take
 from .files import WAITER, LockedFile
 from .ledger import Ledger, Reservation, admit, newcomer
+from .records import WaiterRecord, turn_of
 from .usage import Usage
 
 
@@ -16,7 +16,8 @@ class Waiter:
     """Waits for `size` bytes on each of `count` of `ledgers`. Call `try_reserve` every second or sooner.
 
     An exclusive waiter takes devices that have no other entry, and `size` is the least room that it accepts.
-    `evictable` and `children` go to its entries; the other options are described in `Place`.
+    `evictable` and `children` go to its entries; `WaiterRecord` describes the others. It keeps the turn
+    of `earlier`, the place that it had on other terms.
     """
 
     def __init__(
@@ -32,14 +33,24 @@ class Waiter:
         children: bool = False,
         max_foreign: int = -1,
         inside: Sequence[str] = (),
+        earlier: WaiterRecord | None = None,
     ) -> None:
         if count < 1:
             raise ValueError("A waiter needs at least one device.")
         self.ledgers, self.count, self._children = list(ledgers), count, children
         self.place = newcomer(
-            size, label, rank, exclusive=exclusive, evictable=evictable, max_foreign=max_foreign
+            ledgers[0].page,
+            size,
+            label,
+            rank,
+            exclusive=exclusive,
+            evictable=evictable,
+            max_foreign=max_foreign,
         )
         self.place = replace(self.place, inside=sorted(inside))
+        if earlier:
+            turn = min(earlier.turn, turn_of(rank, earlier.since))
+            self.place = replace(self.place, since=earlier.since, turn=turn)
         self.id = self.place.id
         self.candidates: list[Candidate] = []
         self._slots: dict[int, LockedFile] = {}
@@ -115,13 +126,13 @@ class Waiter:
             self._slots.pop(index).close()
         stalled = any(each.distance[0] for each in aims)
         for each in aims:
-            record = asdict(replace(each.place, seen=time.time(), stalled=stalled))
+            page = self.ledgers[each.index].page
+            record = vars(replace(each.place, seen=page.now(), stalled=stalled))
             if slot := self._slots.get(each.index):
                 slot.write(record)
                 continue
-            page = self.ledgers[each.index].page
             try:
                 with page.locked():
-                    self._slots[each.index] = LockedFile(page, WAITER, record)
+                    self._slots[each.index] = page.keep(WAITER, record)
             except DeviceError as error:
                 self._faults.append(str(error))

@@ -23,6 +23,7 @@ from ..hosting import Health
 from .faults import corrupts_context, describe, is_out_of_memory
 from .locate import AppLocation
 
+STOP_SECONDS = 1.0  # for a call on a thread to stop when asked
 TICKET = struct.Struct("Q")
 _LENGTH = struct.Struct("Q")
 

@@ -13,11 +13,10 @@ from typing import Any
 from ..hosting import Health, Hosted
 from .calls import Executor
 from .outbox import Outbox
-from .protocol import Call, End, Failure, Interrupt, Loaded, LoadFailed, LoadModel, Sleep
+from .protocol import STOP_SECONDS, Call, End, Failure, Interrupt, Loaded, LoadFailed, LoadModel, Sleep
 
 logger = logging.getLogger(__name__)
 
-STOP_SECONDS = 1.0
 _HEALTH_EVERY = 2.0
 
 

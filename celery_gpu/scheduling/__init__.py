@@ -1,6 +1,11 @@
 """The scheduling policy: events in, decisions and reasons out. No I/O, no clock, no Celery."""
 
+from .decisions import Decision, Evict, Load, Run
 from .scheduler import Scheduler
-from .specs import Decision, Evict, LaneSpec, Load, ModelSpec, QueueKey, Run
+from .specs import LaneSpec, ModelSpec, QueueKey
+from .state import Phase, Resident, Schedule
 
-__all__ = ["Decision", "Evict", "LaneSpec", "Load", "ModelSpec", "QueueKey", "Run", "Scheduler"]
+__all__ = [
+    "Decision", "Evict", "LaneSpec", "Load", "ModelSpec", "Phase", "QueueKey", "Resident", "Run", "Schedule",
+    "Scheduler",
+]  # fmt: skip

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from .give_way import yields_at
-from .state import RESCUE, Device, Model, Queue, Rank, Resident, State, starving
+from .state import RESCUE, Device, Model, Queue, Rank, Resident, Schedule, State, starving
 
 ABORT_BEFORE = 0.75  # the share of a load up to which the top lane may abort it
 NEARLY_DONE = 0.9  # from here the next load may start, since a runner starts before it uploads
@@ -23,18 +23,18 @@ class Room:
     blockers: list[Resident]  # residents that must finish something first
 
     def cost(self, state: State, now: float) -> float:
-        return sum([worth(state, r.model, r.device, now) for r in self.victims])
+        return sum([worth(state, r.model, r.schedule, now) for r in self.victims])
 
     def delay(self, now: float) -> float:
         return max([r.time_left(now) for r in self.blockers], default=0.0)
 
 
-def worth(state: State, model: Model, device: Device, now: float) -> float:
+def worth(state: State, model: Model, device: Schedule, now: float) -> float:
     """The waiting that a copy of `model` on `device` saves each second, weighted by lane."""
     usual, saved = model.usual, state.load_time(model)
     if usual is None:
         return 0.0
-    if others := [r.device for r in model.copies if r.device is not device]:
+    if others := [r.schedule for r in model.copies if r.schedule is not device]:
         # A spare copy saves about one run, and only when every other holder is busy.
         saved = min(saved, state.run_guess(usual)) * math.prod([state.busy(other, now) for other in others])
     return state.demand(model, now) * usual.weight * saved
@@ -42,9 +42,9 @@ def worth(state: State, model: Model, device: Device, now: float) -> float:
 
 def protected(state: State, resident: Resident, rank: Rank, now: float) -> bool:
     """Whether it has queued work that comes before a newcomer of this rank."""
-    device, model = resident.device, resident.model
+    device, model = resident.schedule, resident.model
     queued = [state.rank(device, q, now) for q in model.queues if q.depth and device.takes(q)]
-    if not queued or resident.phase == "leaving":
+    if not queued or resident.phase == "evicting":
         return False
     moment = yields_at(min(queued), rank, resident.ready_at, state.load_time(model))
     if moment < math.inf and (resident.phase == "loading" or rank[0] == RESCUE):
@@ -54,7 +54,7 @@ def protected(state: State, resident: Resident, rank: Rank, now: float) -> bool:
 
 def may_preempt(state: State, resident: Resident, queue: Queue, now: float) -> bool:
     """Whether to stop its task for `queue`: not if waiting would cost less than a reload."""
-    if not resident.preemptible or resident.model.spec.pin or starving(resident.rank):
+    if not resident.preemptible or resident.pinned or starving(resident.rank):
         return False
     if resident.phase != "running" or not resident.queue or resident.queue.lane <= queue.lane:
         return False
@@ -86,10 +86,10 @@ def make_room(
         return None
     if model.spec.exclusive:
         size = reach
-    leaving, victims, options = [], [], []
+    evicting, victims, options = [], [], []
     for r in device.residents.values():
-        if r.phase == "leaving":
-            leaving.append(r)
+        if r.phase == "evicting":
+            evicting.append(r)
         elif r.model.spec.pin:
             continue
         elif protected(state, r, rank, now):
@@ -103,8 +103,8 @@ def make_room(
             options.append(r)
 
     short = size - device.free
-    lacking = short - sum([r.size for r in leaving + victims])
-    if device.crowded and device.residents and not (victims or leaving):
+    lacking = short - sum([r.size for r in evicting + victims])
+    if device.crowded and device.residents and not (victims or evicting):
         lacking = max(lacking, 1)
     if lacking > 0:
         chosen = _cheapest({r: _loss(state, r, queue, now) for r in options}, lacking)
@@ -114,7 +114,7 @@ def make_room(
 
     blockers = [r for r in victims if not _may_end(state, r, queue, now)]
     if short > sum([r.size for r in victims]) or (device.crowded and not victims):
-        blockers += leaving
+        blockers += evicting
     loading = [r for r in device.having("loading") if r not in victims and not state.stalled(r, now)]
     if len(loading) > 1 or (loading and not _may_overlap(state, loading[0], queue, now)):
         blockers += loading
@@ -144,7 +144,7 @@ def _may_overlap(state: State, loading: Resident, queue: Queue | None, now: floa
 
 def _loss(state: State, resident: Resident, queue: Queue | None, now: float) -> float:
     model = resident.model
-    loss, usual = worth(state, model, resident.device, now), model.usual
+    loss, usual = worth(state, model, resident.schedule, now), model.usual
     if resident.waits:
         return LAST_RESORT**3  # its task may be waiting for this very load
     if resident.phase != "idle":

@@ -7,11 +7,13 @@ from .eviction import make_room, protected
 from .loading import Plan, look_ahead, patient_until
 from .placement import holders, wants_copy
 from .specs import QueueKey
-from .state import Device, Queue, Resident, State, starving
+from .state import Device, Queue, Resident, Schedule, State, starving
 
 
 def explain(state: State, now: float, only: Container[QueueKey] | None) -> dict[QueueKey, str]:
-    plans = {device: look_ahead(state, device, now).plan for device in state.devices.values()}
+    plans: dict[Schedule, Plan | None] = {
+        device: look_ahead(state, device, now).plan for device in state.devices.values()
+    }
     return {
         queue.key: _why(state, queue, plans, now)
         for lane in state.waiting
@@ -20,36 +22,36 @@ def explain(state: State, now: float, only: Container[QueueKey] | None) -> dict[
     }
 
 
-def _why(state: State, queue: Queue, plans: dict[Device, Plan | None], now: float) -> str:
+def _why(state: State, queue: Queue, plans: dict[Schedule, Plan | None], now: float) -> str:
     name, model = queue.key.model, queue.model
-    if not plans:
+    devices, held = state.devices.values(), holders(queue)
+    if not devices:
         return f"{name} can't load: this worker has no device."
-    largest = max(plans, key=lambda device: device.capacity - device.context)
-    if largest.needs(model) > largest.capacity:
+    largest = max(devices, key=lambda device: device.capacity - device.context)
+    if model.spec.takes_turns and largest.needs(model) > largest.capacity:
         return (
             f"{name} needs {format_size(largest.needs(model))}, so it never fits here: "
             f"the largest budget is {format_size(largest.capacity)}, on {_title(largest)}."
         )
-    held = holders(queue)
-    if held and not wants_copy(state, queue, held, now):
-        devices = [r.device for r in held]
-    else:
-        devices = [device for device in plans if device.needs(model) <= device.capacity]
-    return " ".join(dict.fromkeys(_on(state, queue, d, plans.get(d), now) for d in devices))
+    schedules = [r.schedule for r in held]
+    if model.spec.takes_turns and (not held or wants_copy(state, queue, held, now)):
+        schedules = [device for device in devices if device.needs(model) <= device.capacity]
+    return " ".join(dict.fromkeys(_on(state, queue, each, plans.get(each), now) for each in schedules))
 
 
-def _on(state: State, queue: Queue, device: Device, plan: Plan | None, now: float) -> str:
+def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: float) -> str:
     name, where = queue.key.model, _title(device)
     if device.closed:
         return f"{where} takes no work: {device.closed.rstrip('.')}."
     if resident := device.residents.get(name):
-        if resident.phase in ("loading", "leaving"):
+        if resident.phase in ("loading", "evicting"):
             return f"On {where}, {_doing(resident, now)}."
         if running := device.having("running"):
             return f"{name} is resident on {where}, where {_all_doing(running, now)}."
         if plan and resident in plan.room.victims:
             return f"{name} is resident on {where}, but its memory is held for {plan.queue.key.model}."
         return f"{name} is resident on {where}, and about to run."
+    assert isinstance(device, Device)  # any other schedule holds its one resident
     if name in device.barred:
         return f"{name} is not loaded on {where} for now: {device.barred[name].rstrip('.')}."
     return _unloaded(state, queue, device, plan, now)
@@ -90,7 +92,7 @@ def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now
     return f"{name} is about to load, on {where} or a device where it displaces less."
 
 
-def _title(device: Device) -> str:
+def _title(device: Schedule) -> str:
     return f"{device.name} of {device.peer}" if device.peer else device.name
 
 
@@ -103,7 +105,7 @@ def _all_doing(residents: list[Resident], now: float) -> str:
 
 
 def _doing(resident: Resident, now: float) -> str:
-    if resident.phase == "leaving":
+    if resident.phase == "evicting":
         return f"{_sized(resident)} is being evicted"
     if resident.phase == "idle":
         return f"{_sized(resident)} has a claimed task to run"

@@ -43,6 +43,7 @@ class Holder:
     used_at: float
     running_since: float | None = None  # of a task that has to end first
     claimed: bool = False  # it was loaded for a task that has yet to start
+    asleep: bool = False  # it frees little and takes minutes to start again
     asked: bool = False  # it has been chosen before, and takes no new work
     blocked: bool = False  # its task waits for memory or for another task, and so may never end by itself
 
@@ -54,9 +55,10 @@ def choose[T](holders: Mapping[T, Holder], asker: Asker | None, lacking: int, no
         holder = holders[key]
         return not holder.asked, holder.rank < math.inf, holder.running_since is not None, holder.used_at
 
-    chosen = []
-    for key in sorted(holders, key=cost):
-        if lacking > 0 and _yields(holders[key], asker, now):
+    chosen, willing = [], [key for key in sorted(holders, key=cost) if _yields(holders[key], asker, now)]
+    enough = sum(holders[key].size for key in willing) >= lacking
+    for key in sorted(willing, key=lambda key: holders[key].asleep):
+        if lacking > 0 and (enough or not holders[key].asleep):
             lacking -= holders[key].size
             chosen.append(key)
     slow = [key for key in chosen if now - (holders[key].running_since or now) > LONG_TASK]

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from ..units import format_duration
+from .decisions import Load
 from .eviction import Room, make_room, protected
 from .placement import holders, loads_better_elsewhere, start_delay, wants_copy
-from .specs import Load
 from .state import RESCUE, Device, Queue, Rank, Resident, State, starving
 
 CANDIDATES = 12  # per lane, so that a decision costs about the same however many queues wait
@@ -29,9 +29,8 @@ class Plan:
         reason = f"{queue.depth} waiting in {queue.key.lane} for {format_duration(now - queue.since)}"
         if holders(queue):
             reason = f"another copy, with {reason}"
-        victims = tuple(r.name for r in room.victims)
         key = queue.key if self.claim else None
-        return Load(room.device.name, queue.key.model, room.size, victims, key, reason)
+        return Load(room.device.name, queue.key.model, room.size, tuple(room.victims), key, reason)
 
 
 @dataclass(slots=True)
@@ -106,7 +105,7 @@ def _candidates(
         for queue in waiting:
             model = queue.model
             spec = model.spec
-            if spec.name in residents or spec.name in barred:
+            if spec.name in residents or spec.name in barred or not spec.takes_turns:
                 continue
             if reach < 0:
                 reach = max(0, device.reach - device.context + 1)

@@ -22,12 +22,11 @@ def learn(
 ) -> None:
     devices = state.peers[peer] = []
     for told in summary["devices"]:
-        device = Device(told["name"], told["capacity"], told["context"], peer, serves, closed=told["closed"])
-        device.barred, device.busy, device.busy_at = (
-            dict.fromkeys(told["barred"], "barred"),
-            told["busy"],
-            now,
-        )
+        device = Device(
+            told["name"], peer, serves, told["closed"], busy=told["busy"], busy_at=now,
+            capacity=told["capacity"], context=told["context"],
+            barred=dict.fromkeys(told["barred"], "barred"),
+        )  # fmt: skip
         devices.append(device)
         for entry in told["residents"]:
             model = state.models.get(entry["model"])
@@ -53,7 +52,7 @@ def _device(state: State, device: Device, now: float) -> dict[str, Any]:
         "closed": device.closed,
         "barred": list(device.barred),
         "busy": state.busy(device, now),
-        "residents": [_resident(r, now) for r in device.residents.values() if r.phase != "leaving"],
+        "residents": [_resident(r, now) for r in device.residents.values() if r.phase != "evicting"],
     }
 
 

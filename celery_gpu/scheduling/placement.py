@@ -13,7 +13,7 @@ RIVALS = 8  # devices compared for one load
 
 
 def holders(queue: Queue) -> list[Resident]:
-    return [r for r in queue.model.copies if r.device.takes(queue)]
+    return [r for r in queue.model.copies if r.schedule.takes(queue)]
 
 
 def start_delay(state: State, device: Device, queue: Queue, now: float) -> float:
@@ -23,7 +23,7 @@ def start_delay(state: State, device: Device, queue: Queue, now: float) -> float
         if r.phase == "running":
             beside = r.queue is not None and queue.lane < r.queue.lane
             delay += min(r.time_left(now), state.run_guess(queue)) if beside else r.time_left(now)
-        if r.model is not queue.model and r.phase != "leaving":
+        if r.model is not queue.model and r.phase != "evicting":
             ahead = [q.depth * state.run_guess(q) for q in r.model.queues if q.lane < queue.lane]
             delay += sum(ahead) / len(r.model.copies)
     return delay
@@ -35,13 +35,13 @@ def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> 
     work = sum([q.depth * state.run_guess(q) for q in model.queues if q.lane <= queue.lane])
     if work >= load * len(held):
         return True
-    occupied = [r for r in held if r.phase == "running" or not state.admits(r.device, queue, now)]
-    if len(occupied) == len(held) and min([r.device.time_left(now) for r in held]) > load:
+    occupied = [r for r in held if r.phase == "running" or not state.admits(r.schedule, queue, now)]
+    if len(occupied) == len(held) and min([r.schedule.time_left(now) for r in held]) > load:
         return True
-    if any(r.phase == "loading" and not r.device.peer for r in held):
+    if any(r.phase == "loading" and not r.schedule.peer for r in held):
         return False
     wait = STUCK * load
-    if all(r.device.peer and r.phase == "idle" and not r.device.having("running") for r in held):
+    if all(r.schedule.peer and r.phase == "idle" and not r.schedule.having("running") for r in held):
         wait = min(wait, FROZEN)
     return state.reached(queue.since + wait, now)
 
@@ -83,14 +83,14 @@ def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, n
 
 def runs_better_elsewhere(state: State, resident: Resident, queue: Queue, now: float) -> bool:
     """Whether to leave this queue, for a moment, to holders with less to compute beside it."""
-    if len(resident.model.copies) < 2 or not (ours := resident.device.time_left(now)):
+    if len(resident.model.copies) < 2 or not (ours := resident.schedule.time_left(now)):
         return False
     better = [
         r
         for r in holders(queue)
         if r.phase == "idle"
         and not r.queue
-        and state.admits(r.device, queue, now)
-        and r.device.time_left(now) < 0.8 * ours
+        and state.admits(r.schedule, queue, now)
+        and r.schedule.time_left(now) < 0.8 * ours
     ]
     return len(better) >= queue.depth and not state.reached(queue.since + HEARING, now)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, cast
 
 from . import peers
+from .decisions import Decision, Run
 from .explain import explain
 from .loading import LoadPlan, look_ahead, may_hold
 from .running import next_run, preemption
-from .specs import Decision, LaneSpec, ModelSpec, QueueKey, Run
-from .state import LAST, RESCUE, Device, Model, Phase, Queue, Rank, Resident, State, Times
+from .specs import LaneSpec, ModelSpec, QueueKey
+from .state import LAST, RESCUE, Device, Model, Phase, Queue, Rank, Resident, Schedule, State, Times
 from .upkeep import expired, preload, warm
 
 REFUSAL_PAUSE = 0.05
@@ -17,6 +18,15 @@ RETRY_PAUSE = 1.0  # before another load with no claim, when one has ended early
 RESCUE_SHARE = 0.1  # of a device's time
 SHORT_RUN = 0.01  # peers are not told of each run shorter than this
 REPORT_EVERY = 1.0  # but hear this often how busy the device is
+
+_NEXT: dict[Phase, tuple[Phase, ...]] = {
+    "loading": ("idle", "evicting"),
+    "idle": ("running", "evicting"),
+    "running": ("idle", "evicting"),
+    "evicting": ("asleep", "gone"),
+    "asleep": ("evicting", "gone"),
+    "gone": (),
+}
 
 
 class Scheduler:
@@ -26,16 +36,16 @@ class Scheduler:
         """With `binpack`, loads fill one device before the next, and nothing is warmed on spare ones."""
         self.summary_version = 0
         self._state = State(lanes, binpack)
-        self._undeclared: dict[QueueKey, tuple[int, float]] = {}
-        self._chosen: tuple[Device, Queue, Rank] | None = None  # a claim's new depth changes the rank
+        self._chosen: tuple[Schedule, Queue, Rank] | None = None  # a claim's new depth changes the rank
         self._reported_at, self._reported_running = -math.inf, False
         self._settled = False  # the last answer was None, and nothing has happened since
 
     # What there is
 
-    def add_device(self, device: str, capacity: int, context: int) -> None:
-        self._state.devices[device] = Device(device, capacity, context)
+    def add_device(self, device: str, capacity: int, context: int) -> Device:
+        self._state.devices[device] = Device(device, capacity=capacity, context=context)
         self._changed()
+        return self._state.devices[device]
 
     def set_capacity(self, device: str, capacity: int) -> None:
         self._state.devices[device].capacity = capacity
@@ -52,14 +62,22 @@ class Scheduler:
                 own.add(seconds)
                 typical.add(seconds)
 
-    def set_device(
-        self, device: str, *, outside: int, crowded: bool = False, closed: str = "", open_lanes: int = 0
-    ) -> None:
-        """`outside` is held by others, `crowded` means no RAM for a further runner, `closed` is a reason."""
-        known, told = self._state.devices[device], (outside, crowded, closed, open_lanes)
-        if (known.outside, known.crowded, known.closed, known.open_lanes) != told:
-            known.outside, known.crowded, known.closed, known.open_lanes = told
+    def set_outside(self, device: str, outside: int, *, crowded: bool = False) -> None:
+        """`outside` is held by others, and `crowded` means that there is no RAM for a further runner."""
+        known = self._state.devices[device]
+        if (known.outside, known.crowded) != (outside, crowded):
+            known.outside, known.crowded = outside, crowded
             self._changed()
+
+    def close(self, schedule: Schedule, reason: str, open_lanes: int = 0) -> None:
+        """Start nothing but the top `open_lanes`' tasks, until called with no reason."""
+        if (schedule.closed, schedule.open_lanes) != (reason, open_lanes):
+            schedule.closed, schedule.open_lanes = reason, open_lanes
+            self._changed()
+
+    def limit(self, schedule: Schedule, queues: Container[QueueKey]) -> None:
+        """It takes from these queues only."""
+        schedule.serves, self._settled = queues.__contains__, False
 
     def bar(self, device: str, model: str, reason: str) -> None:
         """Keep `model` from loading here, until called with no reason."""
@@ -70,24 +88,21 @@ class Scheduler:
                 del barred[model]
             self._changed()
 
-    def declare(self, model: ModelSpec) -> None:
+    def declare(self, model: ModelSpec) -> Model:
         state = self._state
         self._settled = False
         if known := state.models.get(model.name):
             known.spec = model
             state.least_sizes.clear()
-            return
+            return known
         family = state.families.setdefault(model.family, Times()) if model.family else Times()
         known = state.models[model.name] = Model(model, family)
         if model.preload:
             state.preloads[known] = None
-        for lane in state.lane_index:
-            if early := self._undeclared.pop(QueueKey(lane, model.name), None):
-                self.set_depth(QueueKey(lane, model.name), *early)
+        return known
 
-    def resize(self, device: str, model: str, size: int) -> None:
-        resident = self._state.devices[device].residents.get(model)
-        if resident and resident.size != size:
+    def resize(self, resident: Resident, size: int) -> None:
+        if resident.size != size:
             resident.size = size
             self._changed()
 
@@ -108,12 +123,7 @@ class Scheduler:
 
     def set_depth(self, queue: QueueKey, depth: int, now: float) -> None:
         state = self._state
-        if queue.model not in state.models:
-            since = self._undeclared.pop(queue, (0, now))[1]
-            if depth:
-                self._undeclared[queue] = (depth, since)
-            return
-        known = self._state.queue(queue)
+        known = state.queue(queue)
         before, known.depth = known.depth, depth
         if depth == before:
             return
@@ -124,26 +134,55 @@ class Scheduler:
             state.arrived(known.model, now)
             known.arrivals += depth - before
 
-    def load_started(self, device: str, model: str, size: int, queue: QueueKey | None, now: float) -> None:
-        state = self._state
-        place, known = state.devices[device], state.models[model]
-        resident = Resident(known, place, size, "loading", now, expected=state.load_time(known))
-        place.residents[model] = resident
-        known.copies.append(resident)
-        state.preloads.pop(known, None)
+    def backdate(self, queue: QueueKey, seconds: float) -> None:
+        """For a forecast, which begins with queues that have waited already."""
+        self._state.queue(queue).since -= seconds
+
+    def add(self, resident: Resident, queue: QueueKey | None, now: float) -> None:
+        """Its load has begun, for a message of `queue` if it holds one."""
+        state, model, schedule = self._state, resident.model, resident.schedule
+        resident.since, resident.expected = now, state.load_time(model)
+        schedule.residents[resident.name] = resident
+        if not resident.takes_turns:
+            state.schedules[schedule] = None
+        if not resident.fallback:
+            model.copies.append(resident)
+            state.preloads.pop(model, None)
         if queue:
-            self._take(resident, self._state.queue(queue), now)
+            self._take(resident, state.queue(queue), now)
         self._changed()
 
-    def load_finished(self, device: str, model: str, now: float) -> None:
-        state = self._state
-        if resident := self._resident(device, model, "loading"):
-            took, known = now - resident.since, resident.model
-            for times in (known.times, known.family, state.typical):
-                times.load.add(took)
-            known.aborts = 0
-            state.load_pace.add(took / max(resident.size, 1))
-            resident.phase, resident.since, resident.ready_at = "idle", now, now
+    def move(self, resident: Resident, phase: Phase, now: float) -> None:
+        """The one place where a resident's phase changes."""
+        state, model, schedule, before = self._state, resident.model, resident.schedule, resident.phase
+        if phase not in _NEXT[before]:
+            raise ValueError(f"{resident.name} can't go from {before} to {phase}.")
+        scheduled = schedule.residents.get(resident.name) is resident  # not once it has slept
+        schedule.busy, schedule.busy_at = state.busy(schedule, now), now
+        if before == "loading" and phase == "idle":
+            self._loaded(resident, now)
+        elif phase == "idle":
+            self._release(resident, now)
+        elif phase == "evicting" and scheduled:
+            if before == "loading" and not resident.fallback:
+                model.aborts += 1
+                if not resident.queue:
+                    model.unclaimed_load_after = now + RETRY_PAUSE * min(model.aborts, 30)
+            self._release(resident, now)
+            resident.expected = None
+            if not resident.fallback:
+                model.copies.remove(resident)
+        elif before == "evicting" and scheduled:
+            del schedule.residents[resident.name]
+            state.schedules.pop(schedule, None)
+            if model.spec.pin and model.spec.preload and all(r.schedule.peer for r in model.copies):
+                state.preloads[model] = None
+        resident.phase, resident.since, resident.waits = phase, now, False
+        short = resident.expected is not None and resident.expected < SHORT_RUN
+        if short and {before, phase} == {"idle", "running"} and not self._reported_running:
+            self._settled = False
+            self.summary_version += now > self._reported_at + REPORT_EVERY
+        else:
             self._changed()
 
     def load_refused(self, model: str, now: float) -> None:
@@ -151,70 +190,40 @@ class Scheduler:
         self._state.models[model].load_after = now + REFUSAL_PAUSE
         self._settled = False
 
-    def evict_started(self, device: str, model: str, now: float) -> None:
-        resident = self._state.devices[device].residents.get(model)
-        if resident and resident.phase != "leaving":
-            if resident.phase == "loading":
-                resident.model.aborts += 1
-                if not resident.queue:
-                    resident.model.unclaimed_load_after = now + RETRY_PAUSE * min(resident.model.aborts, 30)
-            self._release(resident, now)
-            resident.phase, resident.since, resident.expected = "leaving", now, None
-            resident.model.copies.remove(resident)
-            self._changed()
-
-    def gone(self, device: str, model: str, now: float) -> None:
-        self.evict_started(device, model, now)
-        if resident := self._state.devices[device].residents.pop(model, None):
-            known = resident.model
-            if known.spec.pin and known.spec.preload and all(r.device.peer for r in known.copies):
-                self._state.preloads[known] = None
-            self._changed()
-
     def run_started(
         self,
-        device: str,
+        resident: Resident,
         queue: QueueKey,
         now: float,
         *,
         expected: float | None = None,
         preemptible: bool = False,
     ) -> None:
-        known, resident = self._state.queue(queue), self._state.devices[device].residents[queue.model]
-        self._tally(resident.device, now)
+        known = self._state.queue(queue)
         self._take(resident, known, now)
-        if expected is None or known.run_time.samples:
+        if (expected is None or known.run_time.samples) and not resident.fallback:
             expected = self._state.run_time(known)
-        resident.phase, resident.since, resident.used = "running", now, True
-        resident.expected, resident.preemptible = expected, preemptible
-        self._ran(resident, now)
+        resident.expected, resident.preemptible, resident.used = expected, preemptible, True
+        self.move(resident, "running", now)
 
-    def run_progress(self, device: str, queue: QueueKey, messages: int, seconds: float, now: float) -> None:
+    def run_progress(self, resident: Resident, queue: QueueKey, messages: int, seconds: float) -> None:
         """These messages finished, and took this much compute in all."""
         if messages > 0:
-            known = self._state.queue(queue)
-            each, model = seconds / messages, known.model
-            for mean in (known.run_time, model.times.run, model.family.run, self._state.typical.run):
-                mean.add(each)
-            self._state.devices[device].runs_since_rescue += messages
+            known, model = self._state.queue(queue), resident.model
+            for mean in () if resident.fallback else (known.run_time, model.times.run, model.family.run):
+                mean.add(seconds / messages)
+            if resident.takes_turns:
+                self._state.typical.run.add(seconds / messages)
+            resident.schedule.runs_since_rescue += messages
             self._settled = False
 
-    def run_waits(self, device: str, model: str, waits: bool) -> None:
-        """Whether its task waits for another task, which may need this device."""
-        resident = self._resident(device, model, "running")
-        if resident and resident.waits != waits:
-            resident.waits, self._settled = waits, False
+    def run_waits(self, resident: Resident, waits: bool) -> None:
+        """Whether its task waits for something else, such as another task that needs this device."""
+        resident.waits, self._settled = waits, False
 
-    def run_finished(self, device: str, model: str, now: float) -> None:
-        if resident := self._resident(device, model, "running"):
-            self._release(resident, now)
-            resident.phase, resident.since, resident.waits = "idle", now, False
-            self._ran(resident, now)
-
-    def run_dropped(self, device: str, queue: QueueKey, now: float) -> None:
-        """A Run found nothing to start."""
-        resident = self._resident(device, queue.model, "idle")
-        if resident and resident.queue and resident.queue.key == queue:
+    def run_dropped(self, resident: Resident, now: float) -> None:
+        """The message that it held has gone back, or could not start."""
+        if resident.phase == "idle" and resident.queue:
             self._release(resident, now)
             resident.used = True
             self._changed()
@@ -238,17 +247,14 @@ class Scheduler:
             return now
         return self._state.wake if self._state.wake < math.inf else None
 
-    def may_continue(self, device: str, queue: QueueKey, now: float) -> bool:
-        """Whether `queue`, which is running here, would be picked again now."""
-        state, resident = self._state, self._resident(device, queue.model, "running")
-        if (
-            not resident
-            or resident.device.closed
-            or resident.rank[0] == RESCUE
-            or not resident.model.spec.cache
-        ):
+    def may_continue(self, resident: Resident, queue: QueueKey, now: float) -> bool:
+        """Whether `queue`, which the resident is running, would be picked again now."""
+        schedule = resident.schedule
+        if resident.phase != "running" or schedule.closed:
             return False
-        best = next_run(state, resident.device, look_ahead(state, resident.device, now), now, resident)
+        if resident.rank[0] == RESCUE or not resident.model.spec.cache:
+            return False
+        best = next_run(self._state, schedule, self._look_ahead(schedule, now), now, resident)
         return best is not None and best[0].key == queue
 
     def may_hold(self, device: str, queue: QueueKey, now: float) -> bool:
@@ -265,40 +271,47 @@ class Scheduler:
         """Why each non-empty queue waits."""
         return explain(self._state, now, only)
 
-    def fits(self, model: str) -> bool:
-        """Whether it could ever load on one of this worker's devices."""
-        known = self._state.models.get(model)
-        return known is not None and any(d.needs(known) <= d.capacity for d in self._state.devices.values())
-
     def _decide(self, now: float) -> Decision | None:
         state, quiet = self._state, []
-        for device in state.devices.values():
-            if eviction := expired(state, device, now):
+        schedules = (*state.devices.values(), *state.schedules)
+        for schedule in schedules:
+            if eviction := expired(state, schedule, now):
                 return eviction
-            if device.closed and not device.open_lanes:
+            if schedule.closed and not schedule.open_lanes:
                 continue
             # Loads are planned first, or the model that has to go would always be busy.
-            load_plan = LoadPlan() if device.closed else look_ahead(state, device, now)
+            load_plan = self._look_ahead(schedule, now)
             plan = load_plan.plan
             if plan and not plan.room.blockers:
-                self._chosen = (device, plan.queue, plan.rank)
+                self._chosen = (schedule, plan.queue, plan.rank)
                 return plan.decision(now)
-            if best := next_run(state, device, load_plan, now):
-                self._chosen = (device, *best)
-                return Run(device.name, best[0].key)
-            if not plan and not device.closed:
-                quiet.append(device)
-        for device in state.devices.values():
-            if not device.closed and (eviction := preemption(state, device, now)):
+            if best := next_run(state, schedule, load_plan, now):
+                self._chosen = (schedule, *best)
+                return Run(schedule.residents[best[0].key.model], best[0].key)
+            if isinstance(schedule, Device) and not plan and not schedule.closed:
+                quiet.append(schedule)
+        for schedule in schedules:
+            if not schedule.closed and (eviction := preemption(state, schedule, now)):
                 return eviction
         for device in quiet:
             if load := preload(state, device, now) or warm(state, device, now):
                 return load
         return None
 
-    def _resident(self, device: str, model: str, phase: Phase) -> Resident | None:
-        resident = self._state.devices[device].residents.get(model)
-        return resident if resident and resident.phase == phase else None
+    def _look_ahead(self, schedule: Schedule, now: float) -> LoadPlan:
+        may_load = isinstance(schedule, Device) and not schedule.closed
+        return look_ahead(self._state, cast("Device", schedule), now) if may_load else LoadPlan()
+
+    def _loaded(self, resident: Resident, now: float) -> None:
+        state, model, took = self._state, resident.model, now - resident.since
+        resident.ready_at, resident.load_seconds = now, took
+        if not resident.fallback:
+            model.aborts = 0
+            model.times.load.add(took)
+            model.family.load.add(took)
+        if resident.takes_turns:
+            state.typical.load.add(took)
+            state.load_pace.add(took / max(resident.size, 1))
 
     def _served(self, queue: Queue, now: float) -> None:
         waiting = self._state.waiting[queue.lane]
@@ -311,7 +324,7 @@ class Scheduler:
 
     def _take(self, resident: Resident, queue: Queue, now: float) -> None:
         """It has claimed a message from `queue`, or starts the one it holds."""
-        device, rank = resident.device, (float(queue.lane), math.inf)
+        device, rank = resident.schedule, (float(queue.lane), math.inf)
         if self._chosen and self._chosen[:2] == (device, queue):
             rank = self._chosen[2]
         if rank[0] == RESCUE and resident.rank[0] != RESCUE:
@@ -321,21 +334,11 @@ class Scheduler:
         resident.queue, resident.rank, self._chosen = queue, min(rank, resident.rank), None
 
     def _release(self, resident: Resident, now: float) -> None:
-        device = resident.device
-        self._tally(device, now)
+        device = resident.schedule
         if resident.rank[0] == RESCUE:
             device.runs_since_rescue = 0
             device.rescue_after = device.rescue_began + (now - device.rescue_began) / RESCUE_SHARE
         resident.queue, resident.rank = None, LAST
-
-    def _tally(self, device: Device, now: float) -> None:
-        device.busy, device.busy_at = self._state.busy(device, now), now
-
-    def _ran(self, resident: Resident, now: float) -> None:
-        self._settled = False
-        short = resident.expected is not None and resident.expected < SHORT_RUN
-        if not short or self._reported_running or now > self._reported_at + REPORT_EVERY:
-            self.summary_version += 1
 
     def _changed(self) -> None:
         self._settled = False

@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it answers. Sizes are bytes and times are seconds."""
+"""What the scheduler is told. Sizes are bytes and times are seconds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,38 +20,9 @@ class ModelSpec:
     cache: bool = True  # False: evicted after each run
     exclusive: bool = False  # needs a device to itself
     family: str = ""  # variants of one loader share first guesses of load and run time
+    takes_turns: bool = True  # False: it gets its memory in the ledger's line, and runs beside other work
 
 
 class QueueKey(NamedTuple):
     lane: str
     model: str
-
-
-@dataclass(frozen=True)
-class Run:
-    """Claim from `queue`, or take the message held for it, and start on its idle resident."""
-
-    device: str
-    queue: QueueKey
-
-
-@dataclass(frozen=True)
-class Load:
-    """Claim one message from `queue` if there is one, end the victims, then load."""
-
-    device: str
-    model: str
-    size: int  # with the device's context
-    evict: tuple[str, ...]
-    queue: QueueKey | None
-    reason: str
-
-
-@dataclass(frozen=True)
-class Evict:
-    device: str
-    model: str
-    reason: str
-
-
-type Decision = Run | Load | Evict

@@ -8,7 +8,7 @@ from typing import Literal
 from ..units import GIB
 from .specs import LaneSpec, ModelSpec, QueueKey
 
-type Phase = Literal["loading", "idle", "running", "leaving"]
+type Phase = Literal["loading", "idle", "running", "evicting", "asleep", "gone"]
 type Rank = tuple[float, float]  # a place among the lanes, then starving since when; lower goes first
 
 RESCUE = -1.0  # the place of a starving queue whose turn has come
@@ -73,13 +73,17 @@ class Queue:
 
 @dataclass(eq=False, slots=True)
 class Resident:
+    """Only `Scheduler.move` changes its phase."""
+
     model: Model
-    device: Device
-    size: int
-    phase: Phase
-    since: float  # when this phase began
+    schedule: Schedule
+    size: int  # on each of its devices
+    phase: Phase = "loading"
+    since: float = 0.0  # when this phase began
     expected: float | None = None  # how long this load or run should take
+    fallback: bool = False  # on the CPU in place of a GPU, so it is no copy and its times say nothing
     ready_at: float = -math.inf
+    load_seconds: float = 0.0
     queue: Queue | None = None  # what it runs, or holds a message of
     rank: Rank = LAST  # that queue's, when it was chosen
     preemptible: bool = False
@@ -91,6 +95,14 @@ class Resident:
         return self.model.spec.name
 
     @property
+    def pinned(self) -> bool:
+        return self.model.spec.pin and not self.fallback
+
+    @property
+    def takes_turns(self) -> bool:
+        return isinstance(self.schedule, Device)
+
+    @property
     def held(self) -> Queue | None:
         return None if self.phase == "running" else self.queue
 
@@ -100,25 +112,20 @@ class Resident:
 
 
 @dataclass(eq=False, slots=True)
-class Device:
+class Schedule:
+    """Residents that take turns. One that runs beside its devices' other work has a schedule to itself."""
+
     name: str
-    capacity: int
-    context: int
     peer: str = ""  # the worker that drives it, if not this one
     serves: Callable[[QueueKey], bool] | None = None
-    outside: int = 0
-    crowded: bool = False
     closed: str = ""
     open_lanes: int = 0  # how many of the top lanes may still run while it is closed
-    barred: dict[str, str] = field(default_factory=dict)
     residents: dict[str, Resident] = field(default_factory=dict)
     busy: float = 0.0  # the share of time it had lately spent computing, as of `busy_at`
     busy_at: float = -math.inf
     runs_since_rescue: int = RUNS_PER_RESCUE
     rescue_began: float = 0.0
     rescue_after: float = -math.inf
-    warm_after: float = -math.inf
-    warmed_for: int = -1  # the state's `news` when warming was last considered
 
     def having(self, phase: Phase) -> list[Resident]:
         return [r for r in self.residents.values() if r.phase == phase]
@@ -126,11 +133,24 @@ class Device:
     def takes(self, queue: Queue) -> bool:
         return not self.closed and (self.serves is None or self.serves(queue.key))
 
-    def needs(self, model: Model) -> int:
-        return model.spec.size + self.context
-
     def time_left(self, now: float) -> float:
         return sum([r.time_left(now) for r in self.residents.values() if r.phase == "running"])
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Device(Schedule):
+    """A device's schedule, and its memory."""
+
+    capacity: int
+    context: int
+    outside: int = 0  # held by anything that is not in its schedule
+    crowded: bool = False
+    barred: dict[str, str] = field(default_factory=dict)
+    warm_after: float = -math.inf
+    warmed_for: int = -1  # the state's `news` when warming was last considered
+
+    def needs(self, model: Model) -> int:
+        return model.spec.size + self.context
 
     @property
     def free(self) -> int:
@@ -138,7 +158,7 @@ class Device:
 
     @property
     def pinned(self) -> list[Resident]:
-        return [r for r in self.residents.values() if r.model.spec.pin and r.phase != "leaving"]
+        return [r for r in self.residents.values() if r.model.spec.pin and r.phase != "evicting"]
 
     @property
     def reach(self) -> int:
@@ -154,6 +174,7 @@ class State:
         self.lanes, self.binpack = list(lanes), binpack
         self.lane_index = {lane.name: index for index, lane in enumerate(lanes)}
         self.devices: dict[str, Device] = {}
+        self.schedules: dict[Schedule, None] = {}  # of the residents that take no turns
         self.peers: dict[str, list[Device]] = {}
         self.models: dict[str, Model] = {}
         self.families: dict[str, Times] = {}
@@ -231,7 +252,7 @@ class State:
         arrivals = sum([queue.arrivals for queue in model.queues if queue.lane <= lane])
         return arrivals * self.fade(model, now) / (DEMAND_HORIZON * self.beat)
 
-    def busy(self, device: Device, now: float) -> float:
+    def busy(self, device: Schedule, now: float) -> float:
         """The share of its time that it has lately spent computing."""
         target = 0.0
         for resident in device.residents.values():
@@ -246,7 +267,7 @@ class State:
 
     # Order
 
-    def admits(self, device: Device, queue: Queue, now: float, but: Resident | None = None) -> bool:
+    def admits(self, device: Schedule, queue: Queue, now: float, but: Resident | None = None) -> bool:
         """One task at a time, except that a higher lane starts beside lower ones.
 
         A task gives up its turn when it waits for another, which it may do unseen. So it also does once
@@ -262,7 +283,7 @@ class State:
                 return False
         return True
 
-    def rank(self, device: Device, queue: Queue, now: float, since: float | None = None) -> Rank:
+    def rank(self, device: Schedule, queue: Queue, now: float, since: float | None = None) -> Rank:
         since = queue.since if since is None else since
         if not self.reached(since + queue.starve_after, now):
             return (queue.lane, math.inf)

@@ -1,9 +1,9 @@
 """What a device does unasked: unloading idle models, and loading ahead of demand."""
 
 from ..units import format_duration
+from .decisions import Evict, Load
 from .eviction import make_room, worth
-from .specs import Evict, Load
-from .state import LAST, Device, Model, State
+from .state import LAST, Device, Model, Schedule, State
 
 WARM_ARRIVALS = 3  # fewer say nothing about demand
 WARM_WORTH = 0.005  # the least waiting that a warmed copy must save each second
@@ -11,17 +11,17 @@ WARM_MARGIN = 2.0  # over what it displaces, so that two models don't trade plac
 WARM_EVERY = 0.2  # of a typical load time
 
 
-def expired(state: State, device: Device, now: float) -> Evict | None:
-    for resident in device.residents.values():
+def expired(state: State, schedule: Schedule, now: float) -> Evict | None:
+    for resident in schedule.residents.values():
         spec = resident.model.spec
-        if resident.phase != "idle" or resident.queue or spec.pin:
+        if resident.phase != "idle" or resident.queue or resident.pinned:
             continue
         if resident.used and not spec.cache:
-            return Evict(device.name, spec.name, "it is not cached")
-        if not device.closed and any(queue.depth for queue in resident.model.queues):
+            return Evict(resident, "it is not cached")
+        if any(queue.depth and schedule.takes(queue) for queue in resident.model.queues):
             continue
         if state.reached(resident.since + (spec.keep_alive if spec.cache or spec.preload else 0), now):
-            return Evict(device.name, spec.name, f"idle for {format_duration(now - resident.since)}")
+            return Evict(resident, f"idle for {format_duration(now - resident.since)}")
     return None
 
 
@@ -44,7 +44,7 @@ def warm(state: State, device: Device, now: float) -> Load | None:
         return None
     if not state.reached(device.warm_after, now):
         return None
-    if any(r.phase in ("loading", "leaving") for r in device.residents.values()):
+    if any(r.phase in ("loading", "evicting") for r in device.residents.values()):
         return None
     gains = {
         model: worth(state, model, device, now)
@@ -56,7 +56,7 @@ def warm(state: State, device: Device, now: float) -> Load | None:
         if not room or room.blockers or room.cost(state, now) * WARM_MARGIN >= gains[model]:
             continue
         if all(len(r.model.copies) > 1 for r in room.victims):
-            victims = tuple(r.name for r in room.victims)
+            victims = tuple(room.victims)
             return Load(device.name, model.spec.name, room.size, victims, None, "warming: it is in demand")
     if gains:
         device.warm_after, device.warmed_for = now + WARM_EVERY * state.beat, state.news
@@ -64,7 +64,7 @@ def warm(state: State, device: Device, now: float) -> Load | None:
 
 
 def _may_load(state: State, device: Device, model: Model, now: float) -> bool:
-    if model.spec.name in device.residents or model.spec.name in device.barred:
+    if model.spec.name in device.residents or model.spec.name in device.barred or not model.spec.takes_turns:
         return False
     return state.reached(max(model.load_after, model.unclaimed_load_after), now)
 

@@ -1,5 +1,5 @@
-"""The real scheduling policy, run against simulated cards on a virtual clock."""
+"""The real worker's core, run against simulated cards on a virtual clock."""
 
-from .engine import Fleet, Outcome, Overheads, Request, SimulatedModel, Simulation, simulate
+from .replay import Fleet, Outcome, Request, SimulatedModel, simulate
 
-__all__ = ["Fleet", "Outcome", "Overheads", "Request", "SimulatedModel", "Simulation", "simulate"]
+__all__ = ["Fleet", "Outcome", "Request", "SimulatedModel", "simulate"]

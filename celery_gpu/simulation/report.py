@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .engine import Outcome, Request
+from .replay import Outcome, Request
 
 
 @dataclass(frozen=True)

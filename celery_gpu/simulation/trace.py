@@ -15,7 +15,7 @@ from ..core.lanes import Lanes
 from ..errors import ConfigurationError, suggest
 from ..scheduling import ModelSpec
 from ..units import parse_duration, parse_size
-from .engine import Request, SimulatedModel
+from .replay import Request, SimulatedModel
 
 REQUIRED = ("at_s", "model", "run_s")
 OPTIONAL = ("lane", "vram", "load_s")

@@ -4,7 +4,6 @@ The `celery` command imports this to learn the names, so the worker's code is im
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future, TimeoutError
 from typing import TYPE_CHECKING, Any
 
 from celery.worker import control
@@ -13,10 +12,11 @@ from ..compat.worker import extend_active_queues
 from ..core.lanes import queue_name
 from ..errors import GpuError
 from ..models.model import known_names, resolve_model
-lazy from .telemetry.start_estimate import holding, outlook
 lazy from .telemetry.status import report
+lazy from .telemetry.why import held, start_estimate
 
 if TYPE_CHECKING:
+    from .core.core import Core
     from .engine import Engine
 
 _control: Any = control
@@ -28,21 +28,12 @@ def _engine_of(panel: Any) -> Engine | None:
     return engine
 
 
-def _on_gpu_thread(panel: Any, action: Callable[[Engine], Any], late: str = "") -> Any:
-    """None from a worker that takes no GPU tasks. An error left on that thread would end it."""
+def _on_gpu_thread(panel: Any, action: Callable[[Core], Any], late: str = "") -> Any:
+    """None from a worker that takes no GPU tasks."""
     if not (engine := _engine_of(panel)):
         return None
-    answer: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(action(engine))
-        except Exception as error:
-            answer.set_exception(error)
-
-    engine.loop.post(run)
     try:
-        return answer.result(_ANSWER_WITHIN)
+        return engine.ask(action).result(_ANSWER_WITHIN)
     except GpuError as error:
         return {"error": str(error)}
     except TimeoutError:
@@ -50,8 +41,8 @@ def _on_gpu_thread(panel: Any, action: Callable[[Engine], Any], late: str = "") 
 
 
 def _steer(panel: Any, name: str, *args: object) -> Any:
-    def act(engine: Engine) -> dict[str, str]:
-        return {"ok": getattr(engine.controls, name)(*map(str, args))}
+    def act(core: Core) -> dict[str, str]:
+        return {"ok": getattr(core.controls, name)(*map(str, args))}
 
     answer = _on_gpu_thread(panel, act, "its GPU thread is busy, and will do it next")
     return answer or {"ok": "it takes no GPU tasks"}
@@ -97,25 +88,31 @@ def gpu_budget(panel: Any, size: str = "", device: str = "", **_: Any) -> Any:
 @_control.inspect_command()  # type: ignore[untyped-decorator]
 def gpu_status(panel: Any, models: bool = True, **_: Any) -> Any:
     """Devices, models and reasons for waiting."""
-    return _on_gpu_thread(panel, lambda engine: report(engine, models=models))
+    return _on_gpu_thread(
+        panel, lambda core: report(core, panel.consumer.controller.gpu.recorder, models=models)
+    )
 
 
 @_control.inspect_command(args=[("task_id", str), ("queue", str)], signature="<task_id> [queue]")  # type: ignore[untyped-decorator]
 def gpu_why(panel: Any, task_id: str = "", queue: str = "", ahead: int = 0, **_: Any) -> Any:
     """Whether this worker has a task, and what a queue waits for."""
-    return _on_gpu_thread(
+    answer = _on_gpu_thread(
         panel,
-        lambda engine: {
-            "held": holding(engine, task_id),
-            "outlook": outlook(engine, queue, ahead) if queue else None,
+        lambda core: {
+            "held": held(core, task_id),
+            "outlook": queue and start_estimate(core, panel.app.tasks, queue, ahead),
         },
     )
+    if answer and "outlook" in answer:  # the forecast is played out here, while the GPU thread goes on
+        answer["outlook"] = answer["outlook"]() if queue else None
+    return answer
 
 
 def _lane_queues(panel: Any) -> list[dict[str, Any]]:
     if not (engine := _engine_of(panel)):
         return []
-    served = (key for key in engine.queues.of(known_names()) if engine.queues.selection.serves(*key))
+    keys = ((lane, name) for name in known_names() for lane in engine.settings.lanes)
+    served = (key for key in keys if engine.selection.serves(*key))
     return [panel.app.amqp.queues.for_gpu(queue_name(*key)).as_dict(recurse=True) for key in served]
 
 

@@ -1,347 +1,224 @@
-"""The GPU thread: events in, the scheduler's decisions out."""
+"""The GPU thread. It connects a core to the real broker, runners and ledger, and decides nothing itself."""
 
-import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from celery.worker import state
 
-from ..broker import Consumer, LeaseLost, notices
+from ..broker import Consumer
+from ..core.lanes import queue_name
 from ..core.selection import Selection
-from ..devices import Device, cpu_beside
-from ..errors import BrokerUnavailable
+from ..devices import cpu_beside, host_memory_available
 from ..ledger import Ledger
-from ..models.model import known_names, models
+from ..models.model import find_model, known_names, models
 from ..runner.imports import is_common
 from ..runner.protocol import Boot
-from ..scheduling import LaneSpec, Load, Run, Scheduler
-from .catalog import Catalog
-from .controls import Controls
-from .device_state import DeviceState
-from .evictions import Evictions
+from ..scheduling import LaneSpec
+from .core import events
+from .core.core import Core
+from .core.instructions import Record
+from .core.setup import Setup
+from .driver import Driver
+from .io.connection import Connection
 from .io.events import Events
 from .io.launcher import Launcher
+from .io.lookups import Lookups
 from .io.loop import Loop
-from .loads import Loads
-from .lodgings import Lodgings
-from .messages import Messages
-from .peers import Peers
-from .queues import Queues
-from .recovery import Recovery
-from .reports import Reports
-from .reservations import Reservations
-from .resident import Resident, Site
-from .runs import Runs
+from .io.measurements import MeasurementsFile
+from .io.messages import Messages
+from .io.reservations import Reservations
+from .io.runners import Runners
+from .io.tasks import Tasks
+from .io.threads import Threads
 from .telemetry.recorder import Recorder
+lazy from .telemetry.metrics_server import serve
+lazy from .telemetry.status import own_snapshot
 
 logger = logging.getLogger(__name__)
 _state: Any = state
 
-_DECISIONS_PER_TURN = 32
-_RECONNECT_EVERY = 0.25
-_GLANCE_EVERY = 0.25  # for waiters in the ledger
 _SAVE_EVERY = 10.0
 
 
 class Engine:
-    launcher: Launcher
+    """Its public methods are for other threads. Once it has started, only `ask` may reach `core`."""
 
     def __init__(self, worker: Any, boot: Boot, selection: Selection, broker: Consumer) -> None:
-        self.worker, self.app, self.hostname, self.settings = (
-            worker,
-            worker.app,
-            worker.hostname,
-            boot.settings,
-        )
+        app, settings = worker.app, boot.settings
+        self.settings, self.selection = settings, selection
+        self.warmed_up, self._announced = threading.Event(), threading.Event()
         self.celery_consumer: Any = None  # set once it has learnt the other workers' revokes
-        self.broker = broker
-        self.stopping = False
-        self.warmed_up = threading.Event()
-        self.loop = Loop()
-        self.lane_specs = [LaneSpec(lane.name, lane.starve_after) for lane in self.settings.lanes.values()]
-        self.scheduler = Scheduler(self.lane_specs, binpack=self.settings.placement == "binpack")
-        self.catalog = Catalog(self)
-        self.events = Events(self.app, self.hostname)
-        self.peers = Peers(self)
-        self.queues = Queues(self, selection)
-        self.messages = Messages(self)
-        self.recovery = Recovery(self)
-        self.lodgings = Lodgings(self)
-        self.reservations = Reservations(self)
-        self.loads = Loads(self)
-        self.evictions = Evictions(self)
-        self.runs = Runs(self)
-        self.reports = Reports(self)
-        self.controls = Controls(self)
-        self._open_cards(boot.devices)
-        self.recorder = Recorder(self)
-        self._boot = boot
+        self._app, self._boot = app, boot
+        self._loop = loop = Loop()
+        self._file = MeasurementsFile(settings.ledger_dir)
+        ledgers = list(_ledgers(boot))
+        setup = Setup(
+            worker.hostname,
+            [LaneSpec(lane.name, lane.starve_after) for lane in settings.lanes.values()],
+            selection,
+            [(each.device, each.budget) for each in ledgers],
+            find_model,
+            known_names(),
+            logger,
+            self._file.read(app.main or ""),
+            frozenset(settings.labels),
+            binpack=settings.placement == "binpack",
+            max_crashes=settings.max_crashes,
+            max_preemptions=settings.max_preemptions,
+            max_tasks_per_child=worker.max_tasks_per_child or math.inf,
+            max_memory_per_child=worker.max_memory_per_child or math.inf,
+        )
+        self.core = Core(setup, time.monotonic())
+        self._driver = driver = Driver(self.core, time.monotonic)
+        self.recorder = Recorder(settings, app.main, worker.hostname, loop)
+        self._events, self._threads = Events(app, worker.hostname, loop), Threads(app, loop)
+        self._connection = Connection(loop, broker, settings.lease, self._queues, driver.report)
+        self._messages = Messages(
+            worker, settings, loop, self._threads, self._connection, self._events, driver.report
+        )
+        self._tasks = Tasks(
+            worker, self._threads, broker, self._messages, self.recorder.attempt, driver.report
+        )
+        self._reservations = Reservations(ledgers, loop.later, host_memory_available, driver.report)
+        lookups = Lookups(Threads(app, loop), driver.report)
+        for part in (self._connection, self._messages, self._tasks, self._reservations, lookups):
+            driver.handlers |= part.handlers
+        driver.handlers[Record] = self.recorder.record
+        with lookups.at_once():  # the banner shows what they find
+            driver.report(events.Refresh())
+            driver.settle()
+        self._stop_serving = serve(settings.metrics_port, self._metrics) if settings.metrics_port else None
         self._thread = threading.Thread(target=self._run, name="gpu", daemon=True)
-        self._aborting = self._failed = self._online = self._has_news = False
-        self._offline_since: float | None = None
-        self._listening: int | None = None
-        self._connect_at = self._upkeep_at = self._glance_at = self._save_at = 0.0
-        for name in known_names():
-            if (listing := self.catalog.get(name, wait=True)) and listing.preload and listing.lodges:
-                self.reservations.asked_for.add(listing)
-
-    def _open_cards(self, devices: Sequence[Device]) -> None:
-        folder, vram, ram = self.settings.ledger_dir, self.settings.vram_budget, self.settings.ram_budget
-        self.all_cards = [
-            DeviceState(self, Ledger(folder, each, vram if each.is_gpu else vram or ram)) for each in devices
-        ]
-        self.cards = {card.id: card for card in self.all_cards}  # those that the scheduler drives
-        self.cpu = next((card for card in self.all_cards if not card.device.is_gpu), None)
-        if not self.cpu and any(
-            each.cpu_fallback is not None or each.traits.remote for each in models.values()
-        ):
-            self.cpu = DeviceState(self, Ledger(folder, cpu_beside(devices), ram), scheduled=False)
-            self.all_cards.append(self.cpu)
-
-    # For Celery's thread
+        self._stop: events.Stop | None = None
 
     def start(self) -> None:
-        self.launcher = Launcher(self.loop, self._boot, self.warmed_up.set)
-        remembered = self.catalog.measurements.imports
-        self.launcher.learn(
+        setup, driver = self.core.setup, self._driver
+        self._launcher = Launcher(self._loop, self._boot, self.warmed_up.set)
+        remembered = setup.measurements.imports
+        self._launcher.learn(
             {
                 each.name: [*each.traits.imports, *filter(is_common, remembered(each.name))]
                 for each in models.values()
             }
         )
+        driver.handlers |= Runners(
+            self._loop, self._launcher, self._reservations.path, self._tasks.receive, driver.report,
+            measure_rss=setup.max_memory_per_child < math.inf,
+        ).handlers  # fmt: skip
         self._thread.start()
+
+    def take_work(self, celery_consumer: Any) -> None:
+        """Returns once others can see this worker, unless the broker is slow."""
+        self.celery_consumer = celery_consumer
+        self._loop.post(lambda: None)
+        self._announced.wait(1.0)
+
+    def tell(self, event: events.Event) -> None:
+        if isinstance(event, events.Restart):
+            self._loop.post(self._launcher.drop_spares)
+        self._loop.call(self._driver.report, event)
+
+    def ask[T](self, action: Callable[[Core], T]) -> Future[T]:
+        """Run `action` on the GPU thread, with fresh readings."""
+        answer: Future[T] = Future()
+
+        def run() -> None:
+            self._driver.report(events.Refresh())
+            self._driver.settle()
+            try:
+                answer.set_result(action(self.core))
+            except Exception as error:  # which would end the thread
+                answer.set_exception(error)
+
+        self._loop.post(run)
+        return answer
 
     def stop(self, *, abort: bool = False) -> None:
         """Take no more work. With `abort`, running tasks go back to their queues too."""
-        self.stopping, self._aborting = True, self._aborting or abort
-        self.loop.post(lambda: None)
+        if not self._stop or abort > self._stop.abort:
+            self._stop = events.Stop(abort)
+            self.tell(self._stop)
 
     def join(self) -> None:
         if self._thread.is_alive():
             self._thread.join()
 
+    def _metrics(self) -> Future[dict[str, Any]]:
+        return self.ask(lambda core: own_snapshot(core, self.recorder))
+
     # The GPU thread
 
-    def residents(self) -> Iterator[Resident]:
-        sites: list[Site] = [*self.cards.values(), *self.lodgings.all]
-        return iter([*(each for site in sites for each in site.residents.values()), *self.evictions.asleep])
-
-    def restart_runners(self) -> None:
-        """For Celery's `pool_restart`."""
-        self.launcher.drop_spares()
-        for resident in self.residents():
-            if self.runs.recall(resident):
-                resident.retiring = "the pool is restarting"
-            else:
-                self.evictions.evict(resident, "the pool is restarting", for_good=True)
-
     def _run(self) -> None:
+        core, failed, wake_at = self.core, False, 0.0
         try:
-            self.app.set_current()
-            wake_at = 0.0
-            while (
-                not self.stopping or any(self.residents()) or (self.messages.failing and not self._aborting)
-            ):
-                self.loop.run_once(wake_at)
+            self._app.set_current()
+            self._save_regularly()
+            while not core.stopping or core.residents or (self._threads.pending and not self._aborting()):
+                self._loop.run_once(wake_at)
                 wake_at = self._turn()
         except BaseException:
             logger.critical("The GPU thread has failed, so the worker is stopping.", exc_info=True)
-            _state.should_stop = 1
-            self._failed = True
+            _state.should_stop, failed = 1, True
         finally:
             self.warmed_up.set()
-            self.reservations.leave()
-            self.launcher.close()
+            self._reservations.leave_line()
+            self._launcher.close()
             self._save()
-            self._hand_back()
+            self._events.flush()
+            self._events.close()
+            if self.celery_consumer:
+                self._connection.reconnect(give_up=self._aborting)
+            # Claims left to expire count as lost, so a message that caused a failure can't go round for ever.
+            self._connection.close(give_back=not failed)
             self.recorder.close()
-            self.loop.close()
+            if self._stop_serving:
+                self._stop_serving()
+            self._loop.close()
 
     def _turn(self) -> float:
         """Returns when the next turn is due, if nothing happens first."""
-        self._aborting |= _is_set(_state.should_terminate)
-        self.stopping |= self._aborting or _is_set(_state.should_stop)
-        if self.stopping:
-            self._wind_down()
-        wake_at = min(self._usage(), time.monotonic() + 0.1 if self.stopping else math.inf)
+        if _is_set(_state.should_stop) or _is_set(_state.should_terminate):
+            self.stop(abort=_is_set(_state.should_terminate))
         if not self.celery_consumer:
-            return wake_at
-        try:
-            return min(wake_at, self._work())
-        except LeaseLost as error:
-            logger.warning("%s Its tasks have gone to other workers, so it is stopping them here.", error)
-            for resident in self.residents():
-                self.runs.drop_held(resident)
-                if self.runs.recall(resident):
-                    self.evictions.evict(resident, "the lease was lost", self.recovery.requeue_uncounted)
-            self._disconnected()
-        except BrokerUnavailable as error:
-            if self._offline_since is None:
-                logger.warning("%s Running GPU tasks go on, and models stay loaded.", error)
-                self._offline_since = time.monotonic()
-            self._disconnected()
-            self._connect_at = time.monotonic() + _RECONNECT_EVERY
-        return min(wake_at, self._connect_at)
+            return self._driver.turn()
+        self._events.follow(self.celery_consumer)
+        self._messages.adopt(self._connection.poll())
+        wake_at = self._driver.turn()
+        self._events.flush()
+        wake_at = min(wake_at, self._connection.flush())
+        if not self._announced.is_set():
+            self._announced.set()
+        return wake_at
 
-    def _work(self) -> float:
-        broker, now = self.broker, time.monotonic()
-        if not self._online:
-            if now < self._connect_at:
-                return self._connect_at
-            self._connect()
-        self.events.follow(self.celery_consumer)
-        if now >= self._upkeep_at:
-            self._upkeep()
-        if self._has_news or now >= broker.due_at():
-            self._has_news = False
-            changes = broker.changes()
-            self.queues.update(changes.depths)
-            if changes.notices:
-                self.peers.hear(changes.notices)
-        wake_at = math.inf if self.stopping or not self.launcher.ready else self._decide()
-        broker.flush()
-        self.peers.publish()
-        self.events.flush()
-        return min(wake_at, self._upkeep_at, broker.due_at())
+    def _aborting(self) -> bool:
+        return bool(self._stop and self._stop.abort) or _is_set(_state.should_terminate)
 
-    def _decide(self) -> float:
-        self.runs.feed()
-        self.loads.fail_backlog()
-        wake_at = self._follow(self.scheduler, self.cards)
-        if time.monotonic() >= self.reservations.due_at:
-            self.reservations.poll()
-        for lodging in list(self.lodgings.all):
-            wake_at = min(wake_at, self._follow(lodging.scheduler, {lodging.id: lodging}))
-        return (
-            0.0
-            if self.loads.backlog_to_fail and not self.messages.failing
-            else min(wake_at, self.reservations.due_at)
-        )
+    def _queues(self) -> list[str]:
+        queues = self.core.queues
+        keys = [*(key for name in self.core.catalog.entries for key in queues.of(name)), *queues.depths]
+        return [queue_name(*key) for key in keys]
 
-    def _follow(self, scheduler: Scheduler, sites: Mapping[str, Site]) -> float:
-        for _ in range(_DECISIONS_PER_TURN):
-            decision = scheduler.decide(time.monotonic())
-            if decision is None:
-                wake_at = scheduler.wake_at(time.monotonic())
-                return math.inf if wake_at is None else wake_at
-            if isinstance(decision, Run):
-                self.runs.start(sites[decision.device].residents[decision.queue.model], decision.queue)
-                self.runs.feed()
-            elif not isinstance(decision, Load):
-                resident = sites[decision.device].residents[decision.model]
-                self.evictions.evict(resident, decision.reason)
-            elif scheduler is self.scheduler:
-                self.loads.begin(decision)
-            else:
-                return math.inf  # a lodging whose resident has gone
-        return 0.0
-
-    def _usage(self) -> float:
-        """Devices are read often only while that could change something."""
-        now = time.monotonic()
-        every = 0.25 if self.queues.depths or self.runs.busy else 2.0
-        glance, due = now >= self._glance_at, math.inf
-        if glance:
-            self._glance_at = now + _GLANCE_EVERY
-        for card in self.all_cards:
-            measuring = any(
-                each.exclusive and (each.listing.trial or each.listing.unknown) for each in card.tenants
-            )
-            pause = 0.025 if measuring else 0.05 if card.usage.waiters and card.tenants else every
-            if now >= card.read_at + pause or (glance and card.tenants and card.ledger.has_waiters()):
-                card.refresh()
-            if card.tended_at != card.read_at:  # others refresh it too
-                card.tended_at = card.read_at
-                self._tend(card)
-            due = min(due, card.read_at + pause, self._glance_at if card.tenants else math.inf)
-        return due
-
-    def _tend(self, card: DeviceState) -> None:
-        self.reservations.give_way(card)
-        for resident in list(card.tenants):
-            if resident.phase == "ready" and not resident.held:
-                self.peers.pass_on(resident)
-            if resident.phase == "ready" and not resident.calls:
-                if card.closed and not card.exclusive_loader:
-                    self.runs.drop_held(resident)
-                if resident.exclusive and not resident.held:
-                    self.recovery.ran_exclusively(resident, None)
-        for listing in list(self.catalog.trials):
-            trial = listing.trial
-            wanted = trial and (trial.queue in self.queues.depths or time.monotonic() - trial.since < 1)
-            if not wanted and not any(each.listing is listing for each in self.residents()):
-                self.catalog.set_trial(listing, None)  # another worker took its task
-
-    def _upkeep(self) -> None:
-        now = time.monotonic()
-        self._upkeep_at = now + self.settings.lease / 6
-        if orphans := self.broker.upkeep():
-            logger.warning("A worker was lost. Its %d GPU tasks go back to their queues.", len(orphans))
-            self.messages.adopt(orphans)
-        self.runs.flag_slow()
-        for key in list(self.queues.depths):
-            if (listing := self.catalog.listings.get(key.model)) and listing.found.missing:
-                self.catalog.refresh(listing)
-        self.runs.remember_paces()
-        if now >= self._save_at:
-            self._save()
-        seconds = self.runs.seconds_per_task()
-        self.broker.publish(notices.PACE, {"devices": len(self.cards), "seconds": seconds})
+    def _save_regularly(self) -> None:
+        self._save()
+        self._loop.later(_SAVE_EVERY, self._save_regularly)
 
     def _save(self) -> None:
-        self._save_at = time.monotonic() + _SAVE_EVERY
-        self.runs.remember_paces()
-        self.catalog.measurements.save()
+        self.core.paces.remember()
+        self._file.save(self.core.setup.measurements)
 
-    def _connect(self) -> None:
-        keys = [*self.queues.of(self.catalog.listings), *self.queues.depths]
-        self.peers.forget()
-        self.broker.connect(map(self.queues.name, keys))
-        self._online = self._has_news = True
-        self._listening = self.broker.fileno()
-        if self._listening is not None:
-            self.loop.watch(self._listening, self._on_news)
-        if self._offline_since is not None:
-            logger.warning("The broker is back.")
-            self._offline_since = None
 
-    def _on_news(self, _: int) -> None:
-        self._has_news = True
-
-    def _disconnected(self) -> None:
-        self._online = False
-        if self._listening is not None:
-            self.loop.unwatch(self._listening)
-            self._listening = None
-
-    def _wind_down(self) -> None:
-        self.reservations.leave()
-        for resident in self.residents():
-            if resident.phase != "leaving" and (not self.runs.recall(resident) or self._aborting):
-                self.evictions.evict(resident, "the worker is stopping", self.recovery.requeue_uncounted)
-
-    def _hand_back(self) -> None:
-        """Acks that can't be sent would make finished tasks run again, so a warm shutdown waits a little."""
-        deadline = time.monotonic() + (0 if self._aborting else self.settings.lease)
-        while self.celery_consumer and not self._online:
-            with contextlib.suppress(BrokerUnavailable, LeaseLost):
-                self._connect()
-            if time.monotonic() >= deadline or _is_set(_state.should_terminate):
-                break
-            time.sleep(0 if self._online else _RECONNECT_EVERY)
-        self.events.flush()
-        self.events.close()
-        try:
-            # Claims left to expire count as lost, so a message that caused this can't go round for ever.
-            self.broker.flush() if self._failed else self.broker.close()
-        except BrokerUnavailable as error:
-            logger.warning(
-                "%s Tasks that this worker holds go back to their queues when its lease ends.", error
-            )
+def _ledgers(boot: Boot) -> Iterator[Ledger]:
+    settings = boot.settings
+    folder, vram, ram = settings.ledger_dir, settings.vram_budget, settings.ram_budget
+    yield from (Ledger(folder, each, vram if each.is_gpu else vram or ram) for each in boot.devices)
+    needs_cpu = any(each.cpu_fallback is not None or each.traits.remote for each in models.values())
+    if needs_cpu and all(each.is_gpu for each in boot.devices):
+        yield Ledger(folder, cpu_beside(boot.devices), ram)
 
 
 def _is_set(flag: object) -> bool:

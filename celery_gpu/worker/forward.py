@@ -13,8 +13,8 @@ from ..client.plugin import installed, plugin_for
 from ..core import headers
 from ..core.lanes import queue_name
 from ..errors import ConfigurationError, NotInstalled
-from .job import decode
-from .messages import exception_info
+from .io.failures import exception_info
+from .io.request import decode
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None
             return
         ack(logger, errors)
         engine = getattr(consumer.controller, "gpu", None)
-        if target not in warned and not (engine and engine.queues.selection.serves(*target.split(".", 1))):
+        if target not in warned and not (engine and engine.selection.serves(*target.split(".", 1))):
             warned.add(target)
             logger.warning(
                 "%s is a GPU task, so it has been passed on to a worker that takes %s.", task.name, target

@@ -21,8 +21,9 @@ from ..models.model import models
 from ..runner.locate import AppLocation
 from ..runner.protocol import Boot
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)
+from .core.events import Restart, Select
 from .engine import Engine
-from .job import Job
+from .io.request import GpuRequest
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class GpuWorker(bootsteps.StartStopStep):
             selection.include & settings.lanes.keys()
         ):  # where a sender without the task's code puts it
             app.amqp.queues.select_add(app.amqp.queues.for_gpu(lane))
-        share_requests(Job)
+        share_requests(GpuRequest)
         startup.warn_of_worker_only_handlers()
         gpus = tuple(device for device in devices if device.is_gpu)
         return Engine(
@@ -71,13 +72,14 @@ class GpuWorker(bootsteps.StartStopStep):
         )
 
     def start(self, parent: Any) -> None:
-        if engine := parent.gpu:
+        engine = parent.gpu
+        if not getattr(parent, "quiet", True) and (engine or self._idle_reason):
+            text = banner.banner(engine.core) if engine else banner.section([self._idle_reason])
+            print(text, file=sys.__stdout__, flush=True)
+        if engine:
             engine.start()
             call_first(parent, "wait_for_soft_shutdown", engine.stop)
-            call_first(parent, "reload", lambda: engine.loop.post(engine.restart_runners))
-        if not getattr(parent, "quiet", True) and (parent.gpu or self._idle_reason):
-            text = banner.banner(parent.gpu) if parent.gpu else banner.section([self._idle_reason])
-            print(text, file=sys.__stdout__, flush=True)
+            call_first(parent, "reload", lambda: engine.tell(Restart()))
 
     def close(self, parent: Any) -> None:
         if parent.gpu:
@@ -110,10 +112,9 @@ class GpuConsumer(bootsteps.StartStopStep):
         self._read_lanes_apart(parent, engine)
         if not engine.celery_consumer:
             filter_queue_changes(parent, functools.partial(self._change_queue, engine))
-            _warn_of_unserved(engine)
+            _warn_of_unserved(parent.app, engine)
             engine.warmed_up.wait()  # so that "ready" means that a task would start at once
-            engine.celery_consumer = parent
-            engine.loop.post(lambda: None)
+            engine.take_work(parent)
 
     def _read_lanes_apart(self, parent: Any, engine: Engine) -> None:
         """Or a task sent to a bare lane would wait for as long as ordinary ones fill the prefetch window."""
@@ -134,18 +135,18 @@ class GpuConsumer(bootsteps.StartStopStep):
         if not (parts := own_queue(engine.settings.lanes, queue)):
             return queue
         name = queue_name(*parts)
-        engine.loop.post(lambda: engine.queues.select(name, wanted))
+        engine.tell(Select(name, wanted))
         if self._second and not wanted:
             self._second.cancel_by_queue(name)
         return None if parts[1] else parts[0]
 
 
-def _warn_of_unserved(engine: Engine) -> None:
+def _warn_of_unserved(app: Any, engine: Engine) -> None:
     with (
-        contextlib.suppress(BrokerUnavailable),
-        contextlib.closing(open_admin(engine.app, engine.settings)) as admin,
+        contextlib.suppress(BrokerUnavailable, TimeoutError),
+        contextlib.closing(open_admin(app, engine.settings)) as admin,
     ):
-        profile = engine.peers.profile()
+        profile = engine.ask(lambda core: core.peers.profile()).result(1.0)
         queues = read_queues(admin, engine.settings.lanes, [profile, *read_profiles(admin)])
         for line in unserved(queues):
             logger.warning("%s", line)

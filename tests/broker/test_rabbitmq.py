@@ -120,7 +120,9 @@ def test_a_front_queue_with_no_leader_holds_up_no_task(start_on):
         # The crash has to come before the server has saved the queue's name.
         for lane, model in itertools.product(("batch", "interactive", "realtime"), "ab"):
             with kombu.Connection(server.url) as connection:
-                Channels(connection.connection).create(f"{names.FRONT}{lane}.{model}", {"x-queue-type": "quorum"})
+                Channels(connection.connection).create(
+                    f"{names.FRONT}{lane}.{model}", {"x-queue-type": "quorum"}
+                )
             server.restart()
             if "was not found on this node" in server.log:
                 break

@@ -69,8 +69,7 @@ def clock(monkeypatch):
         clock.now += 0.001
         return clock.now
 
-    for module in ("ledger", "waiter"):
-        monkeypatch.setattr(f"celery_gpu.ledger.{module}.time", SimpleNamespace(time=read))
+    monkeypatch.setattr("celery_gpu.ledger.files.DeviceFolder.now", lambda _: read())
     return clock
 
 

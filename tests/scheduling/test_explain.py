@@ -17,7 +17,6 @@ def test_never_fitting_differs_from_not_fitting_now(bench):
     assert bench.why("batch.huge") == (
         "huge needs 80 GiB, so it never fits here: the largest budget is 48 GiB, on GPU 0."
     )
-    assert [bench.scheduler.fits(model) for model in ("huge", "sdxl", "unknown")] == [False, True, False]
 
 
 SHORT = "sdxl needs 12 GiB, but GPU 0 has 8 GiB free: "
@@ -33,7 +32,7 @@ SHORT = "sdxl needs 12 GiB, but GPU 0 has 8 GiB free: "
         (lambda b: b.send("batch.llama"), SHORT + "llama (40 GiB) has queued work."),
         (lambda b: b.declare("llama", 40, pin=True), SHORT + "llama (40 GiB) is pinned."),
         (
-            lambda b: b.scheduler.evict_started("GPU 0", "llama", b.now),
+            lambda b: b.move("llama", "evicting"),
             SHORT + "llama (40 GiB) is being evicted.",
         ),
         (
@@ -41,11 +40,11 @@ SHORT = "sdxl needs 12 GiB, but GPU 0 has 8 GiB free: "
             SHORT + "the load would evict llama (40 GiB), in steady use, so it is put off for about 12 s.",
         ),
         (
-            lambda b: b.scheduler.set_device("GPU 0", outside=37 * GIB),
+            lambda b: b.scheduler.set_outside("GPU 0", 37 * GIB),
             "sdxl needs 12 GiB, but GPU 0 has 0 B free: other processes hold 37 GiB.",
         ),
         (
-            lambda b: b.scheduler.set_device("GPU 0", outside=0, closed="its driver can't be read"),
+            lambda b: b.scheduler.close(b.devices["GPU 0"], "its driver can't be read"),
             "GPU 0 takes no work: its driver can't be read.",
         ),
         (

@@ -70,9 +70,18 @@ def test_a_task_gives_up_its_turn_when_it_waits_or_has_starved_a_queue():
     bench.start("interactive.first")
     bench.send("interactive.second")
     assert bench.next() == "wait"
-    bench.scheduler.run_waits("GPU 0", "first", True)
+    bench.scheduler.run_waits(bench.resident("first"), True)
     assert bench.next() == "run interactive.second"
-    bench.scheduler.run_waits("GPU 0", "first", False)
+    bench.scheduler.run_waits(bench.resident("first"), False)
     assert bench.scheduler.wake_at(bench.now) == bench.now + 120
     bench.now += 120
     assert bench.next() == "run interactive.second"
+
+
+@pytest.mark.parametrize(
+    ("rank", "lacking", "chosen"),
+    [(math.inf, 5, ["awake"]), (math.inf, 6, ["awake", "asleep"]), (0, 5, []), (0, 1, ["asleep"])],
+)
+def test_a_sleeping_server_gives_way_last_and_only_if_that_is_enough(rank, lacking, chosen):
+    holders = {"asleep": Holder(1, math.inf, 0, 1, 0, asleep=True), "awake": Holder(5, rank, 0, 1, 9)}
+    assert choose(holders, Asker(1, 10), lacking, 10) == chosen

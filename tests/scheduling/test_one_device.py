@@ -123,7 +123,7 @@ def test_only_work_that_ends_before_the_blocker_passes_a_hold(left, expected):
     bench = Bench(24, a=10, big=24, small=4)
     bench.place("small", "a")
     bench.use("batch.small")
-    bench.scheduler.gone("GPU 0", "small", bench.now)
+    bench.remove("small")
     bench.start("batch.a", expected=left)
     bench.send("realtime.big")
     bench.send("interactive.small")
@@ -137,10 +137,10 @@ def test_a_load_overlaps_compute_and_its_claimed_message_runs_though_the_queue_i
     bench.send("batch.b")
     assert bench.begin_load().queue == key("batch.b")
     bench.finish("batch.a")
-    bench.scheduler.load_finished("GPU 0", "b", bench.now)
+    bench.move("b", "idle")
     bench.send("realtime.big")
     assert bench.next() == "run batch.b"
-    bench.scheduler.run_dropped("GPU 0", key("batch.b"), bench.now)
+    bench.scheduler.run_dropped(bench.resident("b"), bench.now)
     assert bench.next() == "load big -a -b"
 
 
@@ -180,7 +180,7 @@ def test_a_load_is_aborted_twice_at_most():
         bench.send("realtime.b")
         answers.append(bench.next())
         bench.send("realtime.b", -1)
-        bench.scheduler.gone("GPU 0", "a", bench.now)
+        bench.remove("a")
     assert answers == ["load b -a", "load b -a", "wait"]
 
 
@@ -259,9 +259,9 @@ def test_a_preload_happens_once_with_no_claim_and_again_after_a_crash_if_pinned(
     bench.declare("huge", 30, preload=True)
     bench.declare("a", 8, preload=True, pin=pin)
     assert bench.begin_load().queue is None
-    bench.scheduler.load_finished("GPU 0", "a", bench.now)
+    bench.move("a", "idle")
     assert bench.next() == "wait"
-    bench.scheduler.gone("GPU 0", "a", bench.now)
+    bench.remove("a")
     assert bench.next() == after_a_crash
 
 
@@ -269,7 +269,7 @@ def test_a_pinned_preload_that_fails_is_not_retried_at_once():
     bench = Bench(24)
     bench.declare("a", 8, preload=True, pin=True)
     bench.begin_load()
-    bench.scheduler.gone("GPU 0", "a", bench.now)
+    bench.remove("a")
     assert bench.scheduler.wake_at(bench.now) == 1
 
 
@@ -278,11 +278,11 @@ def test_an_exclusive_model_takes_all_but_what_is_pinned_or_held_outside():
     bench.declare("pinned", 4, pin=True)
     bench.declare("alone", 2, exclusive=True)
     bench.place("pinned", "a")
-    bench.scheduler.set_device("GPU 0", outside=3 * GIB)
+    bench.scheduler.set_outside("GPU 0", 3 * GIB)
     bench.send("batch.alone")
     load = bench.begin_load()
-    assert (load.size, load.evict) == (17 * GIB, ("a",))
-    bench.scheduler.set_device("GPU 0", outside=0)
+    assert (load.size, [each.name for each in load.evict]) == (17 * GIB, ["a"])
+    bench.scheduler.set_outside("GPU 0", 0)
     bench.send("interactive.b")
     assert bench.next() == "wait"
 
@@ -290,7 +290,7 @@ def test_an_exclusive_model_takes_all_but_what_is_pinned_or_held_outside():
 def test_a_load_evicts_something_when_the_host_has_no_ram_for_another_runner():
     bench = Bench(24, a=2, b=2)
     bench.place("a")
-    bench.scheduler.set_device("GPU 0", outside=0, crowded=True)
+    bench.scheduler.set_outside("GPU 0", 0, crowded=True)
     bench.send("batch.b")
     assert bench.next() == "load b -a"
 
@@ -298,20 +298,12 @@ def test_a_load_evicts_something_when_the_host_has_no_ram_for_another_runner():
 def test_memory_is_not_counted_as_free_until_its_runner_has_gone():
     bench = Bench(10, a=8, b=8)
     bench.place("a")
-    bench.scheduler.evict_started("GPU 0", "a", bench.now)
+    bench.move("a", "evicting")
     bench.send("realtime.a")
     bench.send("realtime.b")
     assert bench.next() == "wait"
-    bench.scheduler.gone("GPU 0", "a", bench.now)
+    bench.move("a", "gone")
     assert bench.next() == "load a"
-
-
-def test_a_depth_reported_before_its_model_is_declared_is_kept():
-    bench = Bench(24)
-    bench.send("batch.late")
-    assert bench.next() == "wait"
-    bench.declare("late", 8)
-    assert bench.next() == "load late"
 
 
 @pytest.mark.parametrize(
@@ -325,7 +317,7 @@ def test_short_tasks_go_on_until_something_better_waits(other, expected):
     bench.send("interactive.a", 1000)
     if other:
         bench.send(other)
-    assert bench.scheduler.may_continue("GPU 0", key("interactive.a"), bench.now) is expected
+    assert bench.scheduler.may_continue(bench.resident("a"), key("interactive.a"), bench.now) is expected
 
 
 @pytest.mark.parametrize("how", ["arrives", "shrinks"])

@@ -4,13 +4,15 @@ import contextlib
 import logging
 from typing import Any
 
+from .loop import Loop
+
 logger = logging.getLogger(__name__)
 
 
 class Events:
-    def __init__(self, app: Any, hostname: str) -> None:
+    def __init__(self, app: Any, hostname: str, loop: Loop) -> None:
         self.enabled = False
-        self._app, self._hostname = app, hostname
+        self._app, self._hostname, self._loop = app, hostname, loop
         self._dispatcher: Any = None
 
     def follow(self, consumer: Any) -> None:
@@ -19,6 +21,10 @@ class Events:
             self.enabled = theirs.enabled and (not theirs.groups or "task" in theirs.groups)
 
     def send(self, type: str, **fields: Any) -> None:
+        """From any thread."""
+        self._loop.call(self._send, type, fields)
+
+    def _send(self, type: str, fields: dict[str, Any]) -> None:
         try:
             self._dispatcher = self._dispatcher or self._app.events.Dispatcher(
                 self._app.connection_for_write(),

@@ -1,72 +1,74 @@
-"""Storing the failures that the worker decides on. On a thread, since users' handlers may be slow."""
+"""Failing a task that the worker has given up on, from as much of its message as can be read."""
 
-import logging
-import queue
-import threading
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from billiard.einfo import ExceptionInfo
 from celery import signals
 from celery.app import trace
+from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
-logger = logging.getLogger(__name__)
+from ...broker import Claim, DeadLetter
+from ...core import headers
+from .request import decode
+
 _trace: Any = trace
 
 
-def is_outage(backend: Any, error: Exception) -> bool:
-    return isinstance(error, OperationalError) or bool(backend.exception_safe_to_retry(error))
+def despite_outage(backend: Any, action: Callable[[], Any]) -> None:
+    while True:
+        try:
+            action()
+        except Exception as error:
+            if not (isinstance(error, OperationalError) or backend.exception_safe_to_retry(error)):
+                raise
+            time.sleep(1)
+        else:
+            return
 
 
-class Failures:
-    def __init__(self, app: Any) -> None:
-        self._app = app
-        self._waiting: queue.SimpleQueue[tuple[Any, Exception, Any, Callable[[], None]]] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+def exception_info(error: Exception, traceback: str = "") -> Any:
+    try:
+        raise error.with_traceback(None)
+    except Exception:
+        info = ExceptionInfo()
+    info.exception, info.traceback = error, traceback or f"{type(error).__name__}: {error}\n"
+    return info
 
-    def submit(self, context: Any, error: Exception, info: Any, done: Callable[[], None]) -> None:
-        self._waiting.put((context, error, info, done))
-        if not self._thread:
-            self._thread = threading.Thread(target=self._run, name="gpu-failures", daemon=True)
-            self._thread.start()
 
-    def _run(self) -> None:
-        self._app.set_current()
-        while True:
-            context, error, info, done = self._waiting.get()
-            name = context.get("task")
-            task = self._app.tasks.get(name) if isinstance(name, str) else None
-            try:
-                if context.id:
-                    self._store(task, context, error, info)
-                if task:
-                    _tell_handlers(task, context, error, info)
-            except BaseException:
-                logger.exception("Failing the task %s raised.", context.id)
-            done()
+def context_of(claim: Claim) -> Any:
+    message = claim.message
+    if message is None:
+        return Context()
+    fields = {"delivery_info": message.delivery_info, "reply_to": message.properties.get("reply_to")}
+    try:
+        given, (args, kwargs, embed) = decode(message)
+        return Context({**given, **fields, **(embed or {})}, args=args, kwargs=kwargs, called_directly=False)
+    except Exception:
+        return Context({**message.headers, **fields})
 
-    def _store(self, task: Any, context: Any, error: Exception, info: Any) -> None:
-        backend = (task or self._app).backend
-        stores = (
-            not task
-            or not _trace.get_actual_ignore_result(task, context)
-            or task.store_errors_even_if_ignored
+
+def fail(app: Any, context: Any, error: Exception, info: Any) -> None:
+    """Store the failure, which releases the task's callers and its chord, and call its handlers."""
+    name = context.get("task")
+    task = app.tasks.get(name) if isinstance(name, str) else None
+    backend = (task or app).backend
+    stores = (
+        not task or not _trace.get_actual_ignore_result(task, context) or task.store_errors_even_if_ignored
+    )
+    if context.id:
+        despite_outage(
+            backend,
+            lambda: backend.mark_as_failure(
+                context.id, error, info.traceback, request=context, store_result=stores
+            ),
         )
-        while True:
-            try:
-                backend.mark_as_failure(
-                    context.id, error, info.traceback, request=context, store_result=stores
-                )
-            except Exception as trouble:
-                if not is_outage(backend, trouble):
-                    raise
-                time.sleep(1)
-            else:
-                return
-
-
-def _tell_handlers(task: Any, context: Any, error: Exception, info: Any) -> None:
+    if not task:
+        return
+    vars(context).setdefault(headers.PROJECT, None)
     task.request_stack.push(context)
     try:
         signals.task_failure.send(
@@ -77,3 +79,30 @@ def _tell_handlers(task: Any, context: Any, error: Exception, info: Any) -> None
         task.after_return("FAILURE", error, context.id, context.args, context.kwargs, None)
     finally:
         task.request_stack.pop()
+
+
+def dead_letter(claim: Claim, worker: str, reason: str, traceback: str = "") -> DeadLetter:
+    context = context_of(claim)
+    return DeadLetter(
+        id=" ".join(str(context.id or uuid.uuid4()).split()),
+        task=str(context.get("task") or ""),
+        queue=claim.queue,
+        reason=reason,
+        worker=worker,
+        died_at=time.time(),
+        arguments=" ".join(str(context.get(name) or "") for name in ("argsrepr", "kwargsrepr")).strip(),
+        traceback=traceback,
+        followers=list(_ids_in(context.chain)),
+    )
+
+
+def _ids_in(canvas: Any) -> Iterator[str]:
+    """Of the signatures in a chain, at any depth."""
+    if isinstance(canvas, list | tuple):
+        for each in canvas:
+            yield from _ids_in(each)
+    elif isinstance(canvas, dict):
+        if task_id := canvas.get("options", {}).get("task_id"):
+            yield str(task_id)
+        if canvas.get("subtask_type"):
+            yield from _ids_in(list(canvas["kwargs"].values()))

@@ -8,7 +8,7 @@ from ...devices.base import Device
 from ...runner.imports import common_imports
 from ...runner.protocol import Boot
 from .loop import Loop
-from .runners import ForkServer, Runner
+from .processes import ForkServer, Runner
 
 logger = logging.getLogger(__name__)
 

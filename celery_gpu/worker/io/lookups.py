@@ -1,35 +1,49 @@
 """Whatever about a model may be slow: its list of variants, its files, an estimate, a download."""
 
+import contextlib
 import functools
 import logging
-import threading
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from ...errors import GpuError
 from ...models.model import GpuModel, resolve_model
-from .loop import Loop
+from ..core.entry import Found
+from ..core.events import Answer, Reporter
+from ..core.instructions import Fetch, LookUp
+from ..driver import Handlers
+from .threads import Threads
 lazy from ...sizing import locate
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Found:
-    exact_name: str = ""  # as the loader spells it
-    error: Exception | None = None  # why it can't be loaded, such as a variant that is not on the list
-    has_files: bool = False
-    missing: str = ""  # a required path that this host lacks
-    estimate: int | None = None  # None if none was asked for, and 0 if there is nothing to go by
+class Lookups:
+    def __init__(self, threads: Threads, report: Reporter) -> None:
+        self.handlers: Handlers = {LookUp: self._look_up, Fetch: self._fetch}
+        self._threads, self._report, self._at_once = threads, report, False
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For the worker's start, when no task is held up by them."""
+        self._at_once = True
+        yield
+        self._at_once = False
+
+    def _look_up(self, question: LookUp) -> None:
+        entry = question.entry
+        work = functools.partial(_find, entry.model, entry.name, estimate=question.estimate)
+        if entry.slow_to_look_up and not self._at_once:
+            self._threads.submit(entry.name, work, lambda found: self._report(Answer(question, found)))
+        else:
+            self._report(Answer(question, work()))
+
+    def _fetch(self, question: Fetch) -> None:
+        work = functools.partial(_download, question.entry.model)
+        self._threads.submit(question.entry.name, work, lambda _: self._report(Answer(question)))
 
 
-def may_be_slow(model: GpuModel[Any]) -> bool:
-    return bool(callable(model.variants) or model.files or model.traits.estimate)
-
-
-def look_up(model: GpuModel[Any], name: str, *, estimate: bool) -> Found:
+def _find(model: GpuModel[Any], name: str, *, estimate: bool) -> Found:
     variant = name.partition(":")[2]
     has_files, missing = False, ""
     try:
@@ -41,7 +55,7 @@ def look_up(model: GpuModel[Any], name: str, *, estimate: bool) -> Found:
     return Found(exact_name, None, has_files, missing, size)
 
 
-def fetch(model: GpuModel[Any]) -> None:
+def _download(model: GpuModel[Any]) -> None:
     try:
         if model.traits.fetch:
             model.traits.fetch()
@@ -68,28 +82,3 @@ def _estimate(model: GpuModel[Any], name: str, variant: str) -> int:
         if model.traits.estimate:
             raise  # a server's word is final
         return 0  # a loader may manage files that can't be estimated, and is measured
-
-
-class Lookups:
-    """A thread for each model that has work, so that one which hangs holds up only its own variants."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._lock = loop, threading.Lock()
-        self._waiting: dict[str, deque[tuple[Callable[[], Any], Callable[[Any], None]]]] = {}
-
-    def submit[T](self, model: str, work: Callable[[], T], done: Callable[[T], None]) -> None:
-        """`done` is called on the loop's thread. `work` must not raise."""
-        with self._lock:
-            if model not in self._waiting:
-                self._waiting[model] = deque()
-                threading.Thread(target=self._run, args=[model], name="gpu-lookups", daemon=True).start()
-            self._waiting[model].append((work, done))
-
-    def _run(self, model: str) -> None:
-        while True:
-            with self._lock:
-                if not self._waiting[model]:
-                    del self._waiting[model]
-                    return
-                work, done = self._waiting[model].popleft()
-            self._loop.post(functools.partial(done, work()))

@@ -1,37 +1,25 @@
 """The event loop of the worker's GPU thread.
 
-Not asyncio, because users' signal handlers run here and Django refuses queries under a running
-asyncio loop. Not Celery's hub, which stops for every reconnect, every solo task and a warm shutdown.
+It is not Celery's hub, which stops for every reconnect, every solo task and a warm shutdown.
 """
 
 import contextlib
-import heapq
-import itertools
 import select
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-
-class Timer:
-    __slots__ = ("action",)
-
-    def __init__(self, action: Callable[[], Any] | None = None) -> None:
-        self.action = action
-
-    def cancel(self) -> None:
-        self.action = None
+from ...core.timers import Timer, Timers
 
 
 class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
         self._watchers: dict[int, Callable[[int], Any]] = {}
-        self._timers: list[tuple[float, int, Timer]] = []
-        self._order = itertools.count()
-        self._tidy_at = 256
+        self._timers, self._thread = Timers(), 0
         self._posted: deque[Callable[[], Any]] = deque()
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
@@ -47,34 +35,29 @@ class Loop:
             self._poll.unregister(fd)
 
     def later(self, seconds: float, action: Callable[[], Any]) -> Timer:
-        timer = Timer(action)
-        if len(self._timers) > self._tidy_at:  # cancelled time limits would pile up for hours
-            self._timers = [entry for entry in self._timers if entry[2].action]
-            heapq.heapify(self._timers)
-            self._tidy_at = 2 * len(self._timers) + 256
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
-        return timer
+        return self._timers.at(time.monotonic() + seconds, action)
 
     def post(self, action: Callable[[], Any]) -> None:
-        """The one call that other threads, and signal handlers, may make."""
+        """For other threads and for signal handlers."""
         self._posted.append(action)
         with contextlib.suppress(OSError):
             self._ringer.send(b"!")
 
+    def call(self, action: Callable[..., Any], *args: Any) -> None:
+        """At once on the loop's own thread, and posted from any other."""
+        if threading.get_ident() == self._thread:
+            action(*args)
+        else:
+            self.post(lambda: action(*args))
+
     def run_once(self, until: float) -> None:
-        while self._timers and not self._timers[0][2].action:
-            heapq.heappop(self._timers)
-        if self._timers:
-            until = min(until, self._timers[0][0])
-        watchers = self._watchers
+        self._thread = threading.get_ident()
+        until, watchers = min(until, self._timers.next_at()), self._watchers
         ready = self._poll.poll(min(max(0.0, until - time.monotonic()), 60) * 1000)
         for fd, events, action in [(fd, events, watchers[fd]) for fd, events in ready]:
             if watchers.get(fd) is action:  # an earlier action may have closed it
                 action(events)
-        now = time.monotonic()
-        while self._timers and self._timers[0][0] <= now:
-            if due := heapq.heappop(self._timers)[2].action:
-                due()
+        self._timers.run_due(time.monotonic())
 
     def _run_posted(self, _: int) -> None:
         self._bell.recv(4096)

@@ -1,244 +1,122 @@
-"""The worker's handles on a fork server and on a runner. Nothing here blocks."""
+"""Each resident's runner: starting it, giving it calls, signalling it, and reporting what it says."""
 
 import contextlib
-import itertools
-import json
-import os
-import select
+import functools
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
-from billiard.common import human_status
+import psutil
 
-from ...runner.forkserver import EXITED, FORK, MESSAGE, READY, SIGNAL, STARTED
-from ...runner.protocol import TICKET, Boot, Call, Frames, frame
-from .loop import Loop, Timer
+from ...runner.protocol import Call, LoadModel, Report
+from ..core.events import Answer, Reporter, RunnerEnded, RunnerSaid, RunnerStarted
+from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit, Tell
+from ..core.job import Job
+from ..core.resident import Resident, Share
+from ..driver import Handlers
+from .launcher import Launcher
+from .loop import Loop
+from .processes import Runner
+from .request import GpuRequest
 
-_START = (
-    "import json, sys; plan = json.load(sys.stdin); sys.path[:] = plan['path']; sys.argv[:] = plan['argv']; "
-    "from celery_gpu.runner.forkserver import serve; serve(plan)"
-)
-_CLEAN_UP_SECONDS = 10.0
-_numbers = itertools.count(1)
+_KILL_SECONDS = 10.0  # a process stuck in the driver can take minutes to die, and its tasks needn't wait
+_SLOW_HANDLER = 0.05  # from here, other models may have the device's turn
 
 
-class ForkServer:
+class Runners:
     def __init__(
-        self,
-        loop: Loop,
-        env: Mapping[str, str],
-        on_change: Callable[[ForkServer], None],
-        required: Sequence[str] = (),
-        optional: Sequence[str] = (),
-    ) -> None:
-        self.ready = self.ended = False
-        self.imports = frozenset((*required, *optional))
-        self._loop, self._on_change = loop, on_change
-        self._runners: dict[int, Runner] = {}
-        self._retired = False
-        self._buffer = b""
-        self._control, theirs = socket.socketpair()
-        plan = {"fd": theirs.fileno(), "worker": os.getpid(), "required": required, "optional": optional}
-        with theirs, tempfile.TemporaryFile("w+") as stdin:
-            json.dump({**plan, "path": list(map(str, sys.path)), "argv": sys.argv}, stdin)
-            stdin.seek(0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START],
-                stdin=stdin,
-                pass_fds=[theirs.fileno()],
-                # With this, asking whether there is a GPU doesn't spoil later forks.
-                env={"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **os.environ, **env},
-                start_new_session=True,
-            )
-        loop.watch(self._control.fileno(), self._read)
+        self, loop: Loop, launcher: Launcher, path_of: Callable[[Share], str],
+        receive: Callable[[Sequence[Job], Callable[[], None]], None], report: Reporter, *, measure_rss: bool,
+    ) -> None:  # fmt: skip
+        self._loop, self._launcher, self._path_of = loop, launcher, path_of
+        self._receive, self._report, self._measure_rss = receive, report, measure_rss
+        self._runners: dict[Resident, Runner] = {}
+        self._unsent: dict[Resident, Submit] = {}  # until their `task_received` handlers have run
+        self.handlers: Handlers = {
+            StartLoad: self._start,
+            Submit: self._submit,
+            Recall: lambda it: report(Answer(it, self._recall(it.resident))),
+            Tell: self._tell,
+            Signal: self._signal,
+            LearnImports: lambda it: launcher.learn({it.family: it.imports}),
+        }
 
-    def fork(self, runner: Runner, fds: list[int]) -> None:
-        self._runners[runner.number] = runner
-        with contextlib.suppress(ConnectionError):  # `_read` will find that the server has gone
-            socket.send_fds(self._control, [MESSAGE.pack(FORK, runner.number, 0)], fds)
+    def _start(self, instruction: StartLoad) -> None:
+        resident, sleeper = instruction.resident, instruction.sleeper
+        devices, family = [each.device for each in resident.devices], resident.entry.model.name
+        runner = self._runners.pop(sleeper) if sleeper else self._launcher.take(devices, family)
+        self._runners[resident] = runner
+        paths = [self._path_of(each) for each in resident.shares.values()]
+        runner.send(LoadModel(instruction.exact_name, paths, resident.reserved))
+        runner.on_message = functools.partial(self._said, resident)
+        runner.on_exit = functools.partial(self._ended, resident, gone=True)
+        runner.on_start = lambda: self._report(RunnerStarted(resident, runner.pid))
+        if runner.pid:
+            runner.on_start()
+        if len(devices) == 1 and resident.device.schedule:
+            self._launcher.prepare(devices[0], family)
 
-    def signal(self, runner: Runner, number: int) -> None:
-        if runner.number in self._runners:
-            with contextlib.suppress(ConnectionError):
-                self._control.sendall(MESSAGE.pack(SIGNAL, runner.number, number))
+    def _submit(self, question: Submit) -> None:
+        def send() -> None:
+            error = None
+            if self._unsent.get(resident) is question:
+                del self._unsent[resident]
+                error = self._send(question)
+            self._report(Answer(question, error))
 
-    def retire(self) -> None:
-        """End once its last runner has."""
-        self._retired = True
-        if not self._runners and not self.ended:
-            self._hang_up()
+        def still_waits() -> None:
+            if self._unsent.get(resident) is question:
+                self._report(RunnerSaid(resident, Report(waits=True)))
 
-    def close(self) -> None:
-        """End now, with its runners, and wait for that."""
-        if not self.ended:
-            self._hang_up()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_CLEAN_UP_SECONDS)
-            self._control.close()
-            self.ended = True
+        resident = question.resident
+        self._unsent[resident] = question
+        self._receive([job for call in question.calls for job in call.jobs], send)
+        if resident in self._unsent:
+            self._loop.later(_SLOW_HANDLER, still_waits)
 
-    def _hang_up(self) -> None:
-        if not self.ready and not self._runners:
-            self._process.kill()  # busy with its imports
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
+    def _send(self, question: Submit) -> Exception | None:
+        where, calls = question.resident.where, []
+        for call in question.calls:
+            jobs = cast("list[GpuRequest]", call.jobs)
+            calls.append(Call(call.ticket, jobs[0].type, [job.to_run_on(where) for job in jobs], call.last))
+        try:
+            self._runners[question.resident].submit(calls)
+        except Exception as error:
+            return error
+        return None
 
-    def _read(self, _: int) -> None:
-        data = b""
-        with contextlib.suppress(ConnectionError):
-            data = self._control.recv(4096)
-        if not data:
-            self._end()
+    def _recall(self, resident: Resident) -> set[int]:
+        runner, unsent = self._runners.get(resident), self._unsent.pop(resident, None)
+        return (runner.recall() if runner else set()) | {
+            call.ticket for call in (unsent.calls if unsent else ())
+        }
+
+    def _tell(self, instruction: Tell) -> None:
+        if runner := self._runners.get(instruction.resident):
+            runner.send(instruction.message)
+
+    def _signal(self, instruction: Signal) -> None:
+        if not (runner := self._runners.get(instruction.resident)):
             return
-        self._buffer += data
-        while len(self._buffer) >= MESSAGE.size:
-            what, number, value = MESSAGE.unpack_from(self._buffer)
-            self._buffer = self._buffer[MESSAGE.size :]
-            if what == READY:
-                self.ready = True
-                self._on_change(self)
-            elif what == STARTED:
-                self._runners[number].started(value)
-            elif what == EXITED:
-                self._runners.pop(number).exited(value)
-        if self._retired:
-            self.retire()
+        if instruction.signal == "soft limit":
+            runner.signal(signal.SIGUSR1)
+        elif instruction.signal == "stop":
+            runner.stop()
+        else:
+            runner.kill()
+            self._loop.later(_KILL_SECONDS, functools.partial(self._ended, instruction.resident, gone=False))
 
-    def _end(self) -> None:
-        self.ended = True
-        self._loop.unwatch(self._control.fileno())
-        self._control.close()
-        self._process.kill()
-        self._process.wait()
-        self._on_change(self)
-        while self._runners:
-            runner = self._runners.popitem()[1]
-            if runner.pid:  # it has died with its parent, but what it started may not have
-                with contextlib.suppress(OSError):
-                    os.killpg(runner.pid, signal.SIGKILL)
-            runner.exited(-signal.SIGKILL)
+    def _said(self, resident: Resident, message: Any) -> None:
+        rss = 0
+        if self._measure_rss:
+            with contextlib.suppress(psutil.Error):
+                rss = psutil.Process(self._runners[resident].pid).memory_info().rss // 1024
+        self._report(RunnerSaid(resident, message, rss))
 
-
-def _ignore(*_: Any) -> None:
-    pass
-
-
-class Runner:
-    def __init__(self, loop: Loop, server: ForkServer, boot: Boot) -> None:
-        self.number, self.server = next(_numbers), server
-        self.pid = 0
-        self.status: int | None = None
-        self.stack = ""  # where a native crash struck
-        self.on_start: Callable[[], None] = _ignore
-        self.on_message: Callable[[Any], None] = _ignore
-        self.on_exit: Callable[[], None] = _ignore
-        self._loop = loop
-        self._frames = Frames()
-        self._unsent: deque[memoryview] = deque()
-        self._deadline = Timer()
-        self._channel, theirs = socket.socketpair()
-        self._channel.setblocking(False)
-        self._tickets_out, self._tickets_in = os.pipe()
-        os.set_blocking(self._tickets_out, False)
-        self._crashes, crashes_in = os.pipe()
-        for fd in (self._crashes, crashes_in):
-            os.set_blocking(fd, False)
-        with theirs:
-            server.fork(self, [theirs.fileno(), self._tickets_out, crashes_in])
-        os.close(crashes_in)
-        self._ready: Callable[[int], None] = self._on_ready  # one object: the loop compares identity
-        loop.watch(self._channel.fileno(), self._ready)
-        self.send(boot)
-
-    @property
-    def exit_reason(self) -> str:
-        return human_status(self.status or 0)
-
-    def send(self, message: object) -> None:
-        self._unsent.append(memoryview(frame(message)))
-        if len(self._unsent) == 1:
-            self._write()
-            if self._unsent:
-                self._loop.watch(self._channel.fileno(), self._ready, writing=True)
-
-    def submit(self, calls: Sequence[Call]) -> None:
-        self.send(deque(calls))
-        os.write(self._tickets_in, b"".join([TICKET.pack(call.ticket) for call in calls]))
-
-    def recall(self) -> set[int]:
-        """The tickets of the calls that have not started, and now never will."""
-        try:
-            return {ticket for (ticket,) in TICKET.iter_unpack(os.read(self._tickets_out, 1 << 16))}
-        except BlockingIOError:
-            return set()
-
-    def signal(self, number: int) -> None:
-        self.server.signal(self, number)
-
-    def stop(self) -> None:
-        """Let the loader clean up, for a limited time."""
-        self._unsent.clear()
-        with contextlib.suppress(OSError):
-            self._channel.shutdown(socket.SHUT_WR)
-        self._deadline = self._loop.later(_CLEAN_UP_SECONDS, self.kill)
-
-    def kill(self) -> None:
-        self.signal(signal.SIGKILL)
-
-    def started(self, pid: int) -> None:
-        self.pid = pid
-        self.on_start()
-
-    def exited(self, status: int) -> None:
-        self.status = status
-        with contextlib.suppress(BlockingIOError):
-            self.stack = os.read(self._crashes, 1 << 16).decode(errors="replace").strip()
-        while self._read():  # its last report
-            pass
-        self._deadline.cancel()
-        self._loop.unwatch(self._channel.fileno())
-        try:
-            self.on_exit()
-        finally:
-            self._channel.close()
-            for fd in (self._tickets_in, self._tickets_out, self._crashes):
-                os.close(fd)
-            self.on_start = self.on_message = self.on_exit = self._ready = _ignore
-
-    def _on_ready(self, events: int) -> None:
-        if events & select.POLLOUT:
-            self._write()
-            if not self._unsent:
-                self._loop.watch(self._channel.fileno(), self._ready)
-        if events & ~select.POLLOUT:
-            self._read()
-
-    def _write(self) -> None:
-        try:
-            while self._unsent:
-                sent = self._channel.send(self._unsent[0])
-                if rest := self._unsent.popleft()[sent:]:
-                    self._unsent.appendleft(rest)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # the fork server will report its end
-
-    def _read(self) -> bool:
-        try:
-            data = self._channel.recv(1 << 16)
-        except BlockingIOError:
-            return False
-        except ConnectionError:
-            data = b""
-        if not data:
-            self._loop.unwatch(self._channel.fileno())
-        for message in self._frames.feed(data):
-            self.on_message(message)
-        return bool(data)
+    def _ended(self, resident: Resident, *, gone: bool) -> None:
+        if runner := self._runners.get(resident):
+            self._report(
+                RunnerEnded(resident, runner.exit_reason, self._recall(resident), runner.stack, gone)
+            )
+            if gone:
+                del self._runners[resident]

@@ -1,20 +1,15 @@
 """The worker's own /metrics, for deployments without Flower."""
 
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
 
 from ...errors import ConfigurationError
 from ...metrics import collector
 from ...units import parse_count
-from .status import report
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 _ANSWER_SECONDS = 5.0
 
@@ -25,11 +20,18 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[] ") or "127.0.0.1", parse_count(port, "The port of gpu_metrics_port", most=65535)
 
 
-def serve(engine: Engine) -> Callable[[], None]:
-    """Returns what stops it."""
-    host, port = parse_address(engine.settings.metrics_port)
+def serve(address: str, ask: Callable[[], Future[Any]]) -> Callable[[], None]:
+    """`ask` gives a snapshot. Returns what stops it."""
+
+    def snapshot() -> Any:
+        try:
+            return ask().result(_ANSWER_SECONDS)
+        except TimeoutError:
+            return None
+
+    host, port = parse_address(address)
     registry = CollectorRegistry()
-    registry.register(collector(lambda: _ask(engine)))
+    registry.register(collector(snapshot))
     try:
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
@@ -44,29 +46,3 @@ def serve(engine: Engine) -> Callable[[], None]:
         server.server_close()
 
     return stop
-
-
-def _ask(engine: Engine) -> Any:
-    answer: Future[Any] = Future()
-
-    def look() -> None:
-        try:
-            answer.set_result(_own_view(engine))
-        except Exception as error:  # which would end the GPU thread
-            answer.set_exception(error)
-
-    engine.loop.post(look)
-    try:
-        return answer.result(_ANSWER_SECONDS)
-    except TimeoutError:
-        return None
-
-
-def _own_view(engine: Engine) -> dict[str, Any]:
-    """As much of a snapshot as is known without asking the broker."""
-    return {
-        "at": time.time(),
-        "lanes": list(engine.settings.lanes),
-        "workers": [report(engine)],
-        "queues": [{**key._asdict(), "depth": depth} for key, depth in engine.queues.depths.items()],
-    }

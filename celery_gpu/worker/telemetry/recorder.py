@@ -4,34 +4,44 @@ import itertools
 import operator
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
 from ...core import headers
+from ...core.settings import Settings
 from ...history.location import locate
 from ...history.rows import Attempts, Load, brief, without_arguments
 from ...history.sink import Plan, Sink
 from ...monitoring.activity import Activity, Crashes, ModelActivity, Span
 from ...scheduling import QueueKey
-from ..job import Job
-from ..resident import Resident
+from ..core.instructions import Record
+from ..core.resident import Resident
+from ..io.loop import Loop
+from ..io.request import GpuRequest
 from .stats import Stats
 from .timeline import Timeline, stretches
-lazy from .metrics_server import serve
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 _FOLD_AT = 1024  # attempts, so that adding them up holds the GPU thread for about a millisecond
 _FOLD_AFTER = 0.5
 _SHOW_CRASHES_FOR = 3600.0
 _ALIKE = operator.itemgetter(0, 1, 2)
+# What each record counts as, and its outcome on the timeline.
+_RECORDS: dict[
+    str, tuple[Literal["loads", "failed_loads", "evictions", "out_of_memory", "crashes"] | None, str]
+] = {
+    "loaded": ("loads", "SUCCESS"),
+    "load failed": ("failed_loads", "FAILURE"),
+    "load aborted": (None, "PREEMPTED"),
+    "evicted": ("evictions", "SUCCESS"),
+    "out of memory": ("out_of_memory", ""),
+    "crashed": ("crashes", ""),
+}
 
 
 class Recorder:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, settings: Settings, app: str | None, hostname: str, loop: Loop) -> None:
         self.counts: Counter[str] = Counter()
-        self._engine = engine
+        self._loop = loop
         self._attempts: list[tuple[Any, ...]] = []
         self._last_ticket = -1
         self._stats: dict[QueueKey, Stats] = {}
@@ -40,17 +50,13 @@ class Recorder:
         self._crashes: dict[tuple[str, str], Crashes] = {}
         self._fold_is_due = False
         self._history: Sink | None = None
-        self._stop_serving: Callable[[], None] | None = None
-        settings = engine.settings
         if settings.history:
-            location = locate(settings.database_url, engine.app.main)
-            plan = Plan(location, engine.hostname, settings.history_ttl, settings.history_max_rows)
+            location = locate(settings.database_url, app)
+            plan = Plan(location, hostname, settings.history_ttl, settings.history_max_rows)
             self._history = Sink(plan)
-        if settings.metrics_port:
-            self._stop_serving = serve(engine)
 
-    def attempt(self, job: Job, state: str, error: str = "") -> None:
-        """A job has ended here, in one of the history's states. `job.flight` is None if it never started."""
+    def attempt(self, job: GpuRequest, state: str, error: str = "") -> None:
+        """A job has ended here, in one of the history's states. `job.call` is None if it never started."""
         self.counts["preemptions" if state == "PREEMPTED" else "tasks"] += 1
         request, call = job.request_dict, job.call
         queued = request.get(headers.SENT_AT)
@@ -73,39 +79,23 @@ class Recorder:
             self._fold()
         elif not self._fold_is_due:
             self._fold_is_due = True
-            self._engine.loop.later(_FOLD_AFTER, self._fold_late)
+            self._loop.later(_FOLD_AFTER, self._fold_late)
 
-    def loaded(self, resident: Resident) -> None:
-        self.counts["loads"] += 1
-        model = self._model(resident)
-        model["loads"] += 1
-        model["load_seconds"] += resident.load_seconds
-        self._mark(resident, "load", resident.load_seconds, "SUCCESS", "")
-
-    def load_failed(self, resident: Resident, error: str) -> None:
-        self.counts["failed_loads"] += 1
-        self._model(resident)["failed_loads"] += 1
-        self._mark(resident, "load", time.monotonic() - resident.since, "FAILURE", error)
-
-    def load_aborted(self, resident: Resident, reason: str) -> None:
-        self._mark(resident, "load", time.monotonic() - resident.since, "PREEMPTED", reason)
-
-    def evicted(self, resident: Resident, reason: str) -> None:
-        self.counts["evictions"] += 1
-        self._model(resident)["evictions"] += 1
-        self._mark(resident, "evict", 0.0, "SUCCESS", reason)
-
-    def out_of_memory(self, resident: Resident) -> None:
-        self.counts["out_of_memory"] += 1
-        self._model(resident)["out_of_memory"] += 1
-
-    def crashed(self, resident: Resident, cause: str) -> None:
-        self.counts["crashes"] += 1
-        model = self._model(resident)
-        model["crashes"] += 1
-        self._crashes[resident.card.id, resident.name] = Crashes(
-            model=resident.name, count=model["crashes"], last_at=time.time(), cause=cause
-        )
+    def record(self, it: Record) -> None:
+        model = self._model(it.resident)
+        counted, outcome = _RECORDS[it.what]
+        if counted:
+            self.counts[counted] += 1
+            model[counted] += 1
+        if it.what == "loaded":
+            model["load_seconds"] += it.seconds
+        elif it.what == "crashed":
+            crashes = Crashes(
+                model=model["model"], count=model["crashes"], last_at=time.time(), cause=it.detail
+            )
+            self._crashes[model["device"], model["model"]] = crashes
+        if outcome:
+            self._mark(it, "evict" if it.what == "evicted" else "load", outcome)
 
     def crashes_on(self, device: str) -> list[Crashes]:
         """Of the models whose runners have crashed there lately."""
@@ -117,18 +107,16 @@ class Recorder:
         self._fold()
         if self._history:
             self._history.close()
-        if self._stop_serving:
-            self._stop_serving()
 
-    def activity(self) -> Activity:
+    def activity(self, residents: Iterable[Resident], devices: Iterable[str]) -> Activity:
         """Called on the GPU thread. What it returns is the caller's own."""
         self._fold()
         now = time.time()
         timeline = {label: each.spans(now) for label, each in self._timelines.items()}
-        for resident in self._engine.residents():
+        for resident in residents:
             for span in _under_way(resident, now):
-                for card in resident.cards:
-                    timeline.setdefault(card.id, []).append(span.copy())
+                for device in resident.devices:
+                    timeline.setdefault(device.label, []).append(span.copy())
         for spans in timeline.values():
             for span in spans:
                 span["start"], span["end"] = round(span["start"], 3), round(span["end"], 3)
@@ -136,14 +124,14 @@ class Recorder:
         all_stats = [stats for _, stats in sorted(self._stats.items())]
         return {
             "at": now,
-            "timeline": {card.id: [] for card in self._engine.cards.values()} | timeline,
+            "timeline": {label: [] for label in devices} | timeline,
             "series": [stats.series() for stats in all_stats],
             "recent": [recent for stats in all_stats if (recent := stats.recent(time.monotonic()))],
             "models": [model.copy() for _, model in sorted(self._models.items())],
         }
 
     def _model(self, resident: Resident) -> ModelActivity:
-        name, device = resident.name, resident.card.id
+        name, device = resident.name, resident.device.label
         return self._models.setdefault(
             (name, device),
             ModelActivity(
@@ -158,21 +146,24 @@ class Recorder:
             ),
         )
 
-    def _mark(
-        self, resident: Resident, kind: Literal["load", "evict"], seconds: float, outcome: str, detail: str
-    ) -> None:
+    def _mark(self, it: Record, kind: Literal["load", "evict"], outcome: str) -> None:
         self._fold()  # the runs that came before it
-        now, lane = time.time(), _loaded_for(resident) if kind == "load" else ""
-        for card in resident.cards:
-            self._timelines[card.id].add(
-                _span(kind, resident, lane, now - seconds, now, 1, outcome, brief(detail))
+        resident, now, lane, detail = (
+            it.resident,
+            time.time(),
+            it.job.key.lane if it.job else "",
+            brief(it.detail),
+        )
+        for device in resident.devices:
+            self._timelines[device.label].add(
+                _span(kind, resident, lane, now - it.seconds, now, 1, outcome, detail)
             )
         if self._history and kind == "load":
-            project = resident.held.request_dict.get(headers.PROJECT) if resident.held else None
+            project = it.job.request_dict.get(headers.PROJECT) if isinstance(it.job, GpuRequest) else None
             self._history.add(
                 Load(
-                    lane, resident.name, outcome, resident.where, _gpus(resident), project, resident.size,
-                    now - seconds, now, brief(detail),
+                    lane, resident.name, outcome, resident.where, _gpus(resident), project, resident.reserved,
+                    now - it.seconds, now, detail,
                 )
             )  # fmt: skip
 
@@ -204,8 +195,8 @@ class Recorder:
             runs = list(map(operator.sub, ends, starts))
             gpu_seconds = sum(map(operator.truediv, runs, sizes)) * gpus
             self._stats[key].ran(now, waits, runs, list(calls.values()), gpu_seconds)
-            for (start, end, count), card in itertools.product(stretches(starts, ends), resident.cards):
-                self._timelines[card.id].add(
+            for (start, end, count), device in itertools.product(stretches(starts, ends), resident.devices):
+                self._timelines[device.label].add(
                     _span("run", resident, key.lane, start + to_wall, end + to_wall, count, state)
                 )
 
@@ -216,17 +207,14 @@ def _sane(moment: float | None) -> float | None:
 
 
 def _gpus(resident: Resident) -> int:
-    return sum(card.device.is_gpu for card in resident.cards)
-
-
-def _loaded_for(resident: Resident) -> str:
-    return resident.held.key.lane if resident.held else ""
+    return sum(device.device.is_gpu for device in resident.devices)
 
 
 def _under_way(resident: Resident, now: float) -> Iterator[Span]:
     to_wall = now - time.monotonic()
-    if resident.phase in ("waiting", "loading"):
-        yield _span("load", resident, _loaded_for(resident), resident.since + to_wall, now, 1, "RUNNING")
+    if resident.phase == "loading":
+        lane = resident.claimed.key.lane if resident.claimed else ""
+        yield _span("load", resident, lane, resident.since + to_wall, now, 1, "RUNNING")
     lanes: defaultdict[str, list[float]] = defaultdict(list)
     for call in resident.calls.values():
         for job in call.jobs:

@@ -2,155 +2,104 @@
 
 import heapq
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
+from ...core.lanes import queue_name
 from ...monitoring.activity import Crashes
 from ...monitoring.snapshot import DeviceStatus, KnownModel, ModelStatus, TaskStatus, WorkerStatus
-from ...scheduling import QueueKey
-from ..catalog import ModelEntry
-from ..device_state import DeviceState
-from ..measurements import Measured
-from ..resident import Resident
+from ..core.core import Core
+from ..core.device import DeviceState
+from ..core.entry import ModelEntry
+from ..core.resident import Resident
+from .recorder import Recorder
 
-if TYPE_CHECKING:
-    from ..engine import Engine
-
-_MOST_REASONS = 50
+_MOST_REASONS = 50  # explaining takes the GPU thread's time
 
 
-def report(engine: Engine, *, models: bool = True) -> WorkerStatus:
-    now, queues = time.monotonic(), engine.queues
-    counts = engine.recorder.counts
-    engine.runs.remember_paces()
+def own_snapshot(core: Core, recorder: Recorder) -> dict[str, Any]:
+    """As much of a snapshot as is known without asking the broker."""
+    return {
+        "at": time.time(),
+        "lanes": list(core.queues.lanes),
+        "workers": [report(core, recorder)],
+        "queues": [{**key._asdict(), "depth": depth} for key, depth in core.queues.depths.items()],
+    }
+
+
+def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStatus:
+    queues, counts = core.queues, recorder.counts
+    served = (key for key in queues.depths if queues.selection.serves(*key))
+    reasons = core.reasons(set(heapq.nsmallest(_MOST_REASONS, served, key=queues.urgency)))
     return {
         "id": "",  # the reader knows it from the broker
-        "hostname": engine.hostname,
+        "hostname": core.setup.hostname,
         "state": "online",
         "answering": True,
         "last_heard": time.time(),
         "drained": queues.drained,
-        "labels": sorted(engine.settings.labels),
+        "labels": sorted(core.setup.labels),
         "queues": sorted(queues.selection.include),
         "devices": [
-            _device(card, engine.recorder.crashes_on(card.id), now)
-            for card in engine.all_cards
-            if card.id in engine.cards or card.tenants
+            _device(core, each, recorder.crashes_on(each.label))
+            for each in core.devices.values()
+            if each.schedule or core.residents.on(each)
         ],
-        "models": [_known(engine, each) for each in engine.catalog.listings.values() if _is_real(each)]
-        if models
-        else [],
-        "waiting": {
-            queues.name(key): reason for key, reason in reasons(engine, _most_urgent(engine)).items()
-        },
+        "models": [
+            _known(core, each) for each in core.catalog.entries.values() if models and not each.is_family
+        ],
+        "waiting": {queue_name(*key): reason for key, reason in reasons.items()},
         "counts": {
             name: counts[name]
             for name in ("tasks", "loads", "evictions", "preemptions", "out_of_memory", "crashes")
         },
-        "activity": engine.recorder.activity(),
+        "activity": recorder.activity(core.residents, (each.label for each in core.catalog.scheduled)),
     }
 
 
-def _is_real(listing: ModelEntry) -> bool:
-    """Not a family of variants."""
-    return bool(listing.variant) == (listing.model.variants is not None)
-
-
-def measured(engine: Engine, listing: ModelEntry) -> Measured:
-    """On the type of device where it took most."""
-    kinds = {card.device.name for card in engine.catalog.cards_for(listing)}
-    known = (engine.catalog.measurements.get(listing.name, listing.model, kind) for kind in kinds)
-    return max(known, key=lambda each: (each.peak, each.load))
-
-
-def _known(engine: Engine, listing: ModelEntry) -> KnownModel:
-    model, known = listing.model, measured(engine, listing)
+def _known(core: Core, entry: ModelEntry) -> KnownModel:
+    model, known = entry.model, core.catalog.known(entry)
     return {
-        "name": listing.name,
-        "declared": None if model.auto else model.vram if model.gpus else model.vram // listing.count,
-        "estimated": listing.size if listing.estimated and not listing.unknown else None,
+        "name": entry.name,
+        "declared": None if model.auto else model.vram if model.gpus else model.vram // entry.count,
+        "estimated": entry.size if entry.estimated and not entry.unknown else None,
         "measured": known.peak or None,
-        "size": listing.size,
-        "gpus": listing.count,
-        "pinned": listing.pin,
+        "size": entry.size,
+        "gpus": entry.count,
+        "pinned": entry.pin,
         "load_seconds": known.load or None,
         "run_seconds": dict(known.runs),
-        "refusal": engine.catalog.refusal(listing) or None,
+        "refusal": core.catalog.refusal(entry) or None,
     }
 
 
-def _most_urgent(engine: Engine) -> list[QueueKey]:
-    """Explaining takes the GPU thread's time, so with very many queues only some are explained."""
-    queues = engine.queues
-    served = (key for key in queues.depths if queues.selection.serves(*key))
-    return heapq.nsmallest(
-        _MOST_REASONS, served, key=lambda key: (engine.reservations.rank(key), queues.served_at[key])
-    )
-
-
-def reasons(engine: Engine, keys: Sequence[QueueKey]) -> dict[QueueKey, str]:
-    """Why each of these queues, which this worker serves, has to wait here."""
-    now, queues = time.monotonic(), engine.queues
-    found = engine.scheduler.explain(now, set(keys))
-    for key in (each for each in keys if each in queues.depths):
-        listing = engine.catalog.listings.get(key.model)
-        if not listing:
-            found[key] = f"This worker has no model {key.model}."
-        elif refusal := engine.catalog.refusal(listing):
-            found[key] = f"{key.model} can never run on this worker: {refusal}."
-        elif queues.drained:
-            found[key] = "The worker is drained."
-        elif key in queues.pauses:
-            found[key] = queues.pauses[key].reason
-        elif (wait := engine.reservations.waits.get((listing, False))) and wait.terms:
-            found[key] = wait.waiter.explain()
-        elif listing.lodges:
-            cards = engine.catalog.cards_for(listing)
-            own = (
-                each.scheduler.explain(now).get(key)
-                for each in engine.lodgings.all
-                if each.listing is listing
-            )
-            objections = (
-                f"{key.model} waits: {why}."
-                for card in cards
-                if (why := card.closed or card.refusal(listing))
-            )
-            found[key] = next(filter(None, (*objections, *own)), f"Another worker holds {key.model}.")
-    return found
-
-
-def _device(card: DeviceState, crashes: list[Crashes], now: float) -> DeviceStatus:
-    if now - card.read_at > 0.05:
-        card.refresh()
-    device, usage = card.device, card.usage
-    mine = {reservation.entry.id: reservation.entry.size for reservation in card.tenants.values()}
+def _device(core: Core, state: DeviceState, crashes: list[Crashes]) -> DeviceStatus:
+    device, usage, now = state.device, state.usage, core.now
+    mine = {each.shares[state].id: each.reserved for each in core.residents.on(state)}
     others = [entry for entry in usage.entries if entry.id not in mine]
     return {
         "uuid": device.uuid,
         "label": device.label,
         "name": device.name,
         "total": device.total,
-        "budget": card.ledger.budget,
+        "budget": state.budget,
         "used": usage.reading.used,
         "utilization": usage.reading.utilization,
         "reserved": sum(mine.values()),
         "reserved_by_others": sum(entry.size for entry in others),
         "foreign": usage.foreign,
         "free": max(0, usage.room),
-        "breaker": card.breaker.state(now),
-        "problem": card.closed or None,
-        "models": [
-            _model(resident, now) for resident in {**dict.fromkeys(card.residents.values()), **card.tenants}
-        ],
+        "breaker": state.breaker.state(now),
+        "problem": core.availability.closed(state)[0] or None,
+        "models": [_model(each, now) for each in core.residents.planned_on(state)],
         "failing": [
             {
-                "model": name,
+                "model": entry.name,
                 "breaker": breaker.state(now),
                 "failures": breaker.failures,
                 "error": breaker.cause,
             }
-            for name, breaker in card.model_breakers.items()
+            for entry in core.catalog.entries.values()
+            if (breaker := entry.breakers.get(state))
         ],
         "crashes": crashes,
         "reservations": [
@@ -162,7 +111,7 @@ def _device(card: DeviceState, crashes: list[Crashes], now: float) -> DeviceStat
                 "size": min(each.size, each.budget),
                 "seconds": max(0.0, time.time() - each.since),
             }
-            for each in usage.waiters
+            for each in (*usage.waiters, *usage.held_up)
         ],
     }
 
@@ -180,13 +129,12 @@ def _model(resident: Resident, now: float) -> ModelStatus:
         if call.started is not None
         for job in call.jobs
     ]
-    states = {"waiting": "loading", "ready": "running" if resident.calls else "idle", "leaving": "evicting"}
     return {
         "name": resident.name,
-        "state": states.get(resident.phase, resident.phase),
-        "reserved": resident.size,
-        "pid": None if resident.phase == "waiting" else resident.runner.pid or None,
-        "pinned": resident.listing.pin,
+        "state": resident.phase,
+        "reserved": resident.reserved,
+        "pid": resident.pid or None,
+        "pinned": resident.entry.pin,
         "health": resident.health.state if resident.health else None,
         "health_detail": resident.health.detail if resident.health else "",
         "servers": dict(resident.health.parts) if resident.health else {},

@@ -1,0 +1,223 @@
+"""The models that this worker knows: how much memory each needs, on how many devices, and on which."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...core import fit
+from ...core.breaker import Breaker
+from ...models.model import missing_variant
+from ...scheduling import QueueKey, Scheduler
+from ...units import format_size
+from .device import DeviceState
+from .entry import Found, MeasuringRun, ModelEntry
+from .instructions import Fetch, LookUp
+from .measurements import Measured
+from .outbox import Outbox
+from .setup import Setup
+
+MARGIN = 1.1  # on a measurement that replaces an estimate, since inputs vary
+_FRESH = 1.0  # for this long, a lookup is not repeated before a load
+_LOOKING_UP = "its files and size are being looked up"
+_FORGET_FAILURES_AFTER = 600.0
+
+
+class Catalog:
+    def __init__(
+        self, out: Outbox, setup: Setup, scheduler: Scheduler, devices: Sequence[DeviceState]
+    ) -> None:
+        self.entries: dict[str, ModelEntry] = {}
+        self.measuring: dict[ModelEntry, None] = {}
+        self.asked_for: dict[ModelEntry, None] = {}
+        self.in_line: dict[str, None] = {}  # the names of those that the scheduler alone can't always load
+        self.changes = 0
+        self.version = 0  # grows when what this worker can offer has changed
+        self.devices = devices
+        self.scheduled = [each for each in devices if each.schedule]
+        self.cpu = next((each for each in devices if not each.device.is_gpu), None)
+        self.measurements = setup.measurements
+        self._out, self._setup, self._scheduler = out, setup, scheduler
+        self._changed: dict[ModelEntry, None] = {}
+
+    def get(self, name: str) -> ModelEntry | None:
+        """None for a model that this worker doesn't have. Its tasks are left to one that does."""
+        if name not in self.entries and (model := self._setup.find_model(name)):
+            served = any(self._setup.selection.serves(lane.name, name) for lane in self._setup.lanes)
+            entry = self.entries[name] = ModelEntry(
+                name, model, model.vram, model.gpus or 1, model.concurrency, model.pin, preload=False
+            )
+            entry.preload = model.preload and served and not entry.is_family
+            self.version += 1
+            if entry.is_family:
+                self.change(entry, found=Found(error=missing_variant(model)), found_at=math.inf)
+            else:
+                self._look_up(entry, hold=True)
+                known = self.known(entry)
+                if entry.takes_turns:
+                    self._scheduler.recall(name, known.load, max(known.runs.values(), default=0))
+        return self.entries.get(name)
+
+    def change(self, entry: ModelEntry, **changes: Any) -> None:
+        vars(entry).update(changes)
+        before = entry.refusals
+        entry.refusals = {each: why for each in self.devices if (why := self._refusal_on(entry, each))}
+        self.version += before != entry.refusals
+        _list(self.measuring, entry, entry.measuring)
+        _list(self.asked_for, entry, entry.asked_for)
+        _list(self.in_line, entry.name, not entry.takes_turns or entry.model.cpu_fallback is not None)
+        self._scheduler.declare(entry.spec)
+        self.touch(entry)
+
+    def touch(self, entry: ModelEntry) -> None:
+        """Where it may be loaded has to be worked out again."""
+        self._changed[entry] = None
+        self.changes += 1
+
+    def take_changed(self) -> list[ModelEntry]:
+        changed, self._changed = self._changed, {}
+        return list(changed)
+
+    def measure_alone(self, entry: ModelEntry, queue: QueueKey | None, at_least: int) -> None:
+        self.change(entry, measuring=MeasuringRun(queue, at_least, self._out.now))
+
+    def end_measuring(self, entry: ModelEntry) -> None:
+        if entry.measuring:
+            self.change(entry, measuring=None)
+
+    # Where it can run
+
+    def devices_for(self, entry: ModelEntry) -> list[DeviceState]:
+        """Apart from any fallback."""
+        return [self.cpu] if entry.model.traits.remote and self.cpu else self.scheduled
+
+    def fallback_for(self, entry: ModelEntry) -> DeviceState | None:
+        cpu, wanted = self.cpu, entry.model.cpu_fallback is not None and not entry.model.traits.remote
+        return cpu if wanted and cpu and not cpu.schedule and cpu not in entry.refusals else None
+
+    def refusal(self, entry: ModelEntry) -> str:
+        """Why this worker can never run it."""
+        devices = self.devices_for(entry)
+        usable = [each for each in devices if each not in entry.refusals]
+        if len(usable) >= entry.count or self.fallback_for(entry):
+            return ""
+        if usable or not entry.refusals:
+            size = format_size(entry.size)
+            return f"it needs {entry.count} devices with {size} each, and there are {len(usable)}"
+        return "; ".join(dict.fromkeys(entry.refusals[each] for each in devices))
+
+    def _refusal_on(self, entry: ModelEntry, on: DeviceState) -> str:
+        if entry.found.missing:
+            return f"this host has no {entry.found.missing}"
+        for condition in entry.model.where:
+            # A fallback is on the CPU by definition, so only the worker's labels count against it.
+            applies = on.schedule or condition.key == "label"
+            if applies and (reason := condition.refusal(on.device, self._setup.labels)):
+                return reason
+        if entry.count > 1 and on.schedule and not on.device.combinable:
+            return f"{on.label} can't be used together with other devices"
+        if (size := entry.size_on(on)) > on.budget:
+            return f"it needs {format_size(size)}, and {on.label}'s budget is {format_size(on.budget)}"
+        return ""
+
+    def defer(self, entry: ModelEntry, seconds: float, reason: str) -> None:
+        self.change(entry, deferred=reason)
+        self._out.later(seconds, lambda: self.change(entry, deferred=""))
+
+    def failed(self, entry: ModelEntry, device: DeviceState, cause: str) -> Breaker:
+        def forget() -> None:
+            if entry.breakers.get(device) is breaker and breaker.last_at == failed_at:
+                self.worked(entry, device)
+
+        breaker, failed_at = entry.breakers.setdefault(device, Breaker()), self._out.now
+        breaker.fail(cause, failed_at)
+        self.version += 1
+        self.touch(entry)
+        # A device loads one copy of a model at a time, so what follows the pause is a single probe.
+        self._out.later(breaker.pause, lambda: self.touch(entry))
+        self._out.later(_FORGET_FAILURES_AFTER, forget)
+        return breaker
+
+    def worked(self, entry: ModelEntry, device: DeviceState) -> None:
+        if entry.breakers.pop(device, None):
+            self.version += 1
+            self.touch(entry)
+
+    # Lookups
+
+    def refresh(self, entry: ModelEntry, *, hold: bool = False) -> None:
+        """Its files may have arrived or gone, or its server be back. With `hold`, loads wait for this."""
+        if entry.slow_to_look_up and not entry.is_family and not (hold and self._is_fresh(entry)):
+            self._look_up(entry, hold=hold)
+
+    def is_prepared(self, entry: ModelEntry) -> bool:
+        """Whether a load may begin, or fail, on what is known. If not, what it lacks is now under way."""
+        if entry.found.error:
+            entry.retried = not entry.retried and not self._is_fresh(entry)
+            if entry.retried:
+                self.refresh(entry, hold=True)
+        elif entry.model.traits.fetch and not entry.fetched and not entry.awaits:
+            self.change(entry, awaits="its files are being fetched")
+            self._out.ask(Fetch(entry), lambda _: self.change(entry, awaits="", fetched=True))
+        return not entry.awaits
+
+    def _is_fresh(self, entry: ModelEntry) -> bool:
+        return self._out.now - entry.found_at <= _FRESH
+
+    def _look_up(self, entry: ModelEntry, *, hold: bool) -> None:
+        if hold:
+            self.change(entry, awaits=entry.awaits or _LOOKING_UP)
+        if not entry.refreshing:
+            entry.refreshing = True
+            sized = entry.found.estimate is not None or self._is_measured(entry)
+            then: Callable[[Found], None] = functools.partial(self._found, entry)
+            self._out.ask(LookUp(entry, entry.model.auto and not sized), then)
+
+    def _found(self, entry: ModelEntry, found: Found) -> None:
+        before, is_first = entry.found, entry.found_at == -math.inf
+        if found.estimate is None:
+            found = replace(found, estimate=before.estimate)
+        entry.found, entry.found_at, entry.refreshing = found, self._out.now, False
+        self.version += found.has_files != before.has_files
+        if is_first or (found.missing, found.estimate) != (before.missing, before.estimate):
+            self._size(entry)
+            entry.asked_for |= entry.preload and not entry.takes_turns
+        self.change(entry, awaits="" if entry.awaits == _LOOKING_UP else entry.awaits)
+
+    # Sizes
+
+    def known(self, entry: ModelEntry) -> Measured:
+        """What was measured on the type of device where it took most."""
+        kinds = dict.fromkeys(each.device.name for each in self.devices_for(entry))
+        known = (self.measurements.get(entry, kind) for kind in kinds)
+        return max(known, key=lambda each: (each.peak * each.gpus, each.load))
+
+    def largest(self, entry: ModelEntry) -> int:
+        """The most that it could have on each of its devices."""
+        rooms = sorted(each.room_for_models for each in self.devices_for(entry))
+        return rooms[-min(entry.count, len(rooms))]
+
+    def _is_measured(self, entry: ModelEntry) -> bool:
+        return self.known(entry).complete and not entry.model.traits.fixed_size
+
+    def _size(self, entry: ModelEntry) -> None:
+        model, best, found = entry.model, self.known(entry), entry.found
+        total = model.vram * (model.gpus or 1)
+        if model.auto and self._is_measured(entry):
+            total = int(best.peak * best.gpus * MARGIN)
+        elif model.auto and not found.missing:
+            total, entry.estimated = found.estimate or 0, True
+            entry.unknown = not (total or found.error or model.traits.remote)
+        rooms = [each.room_for_models for each in self.devices_for(entry) if each.device.is_gpu]
+        entry.count = fit.count_for(total, model.gpus, rooms) if rooms else 1
+        entry.size = max(fit.share(total, entry.count), best.peak if best.gpus == entry.count else 0)
+        if entry.size > total // entry.count + 1 or (model.auto and not entry.estimated):
+            entry.size = min(entry.size, self.largest(entry))  # it did run here
+
+
+def _list[T](index: dict[T, None], item: T, belongs: object) -> None:
+    if belongs:
+        index[item] = None
+    else:
+        index.pop(item, None)

@@ -1,0 +1,157 @@
+"""What an operator can tell a running worker. Each says what it did."""
+
+from ...errors import ConfigurationError
+from ...scheduling import Scheduler
+from ...units import format_size, parse_budget
+from .availability import Availability
+from .calls import Calls
+from .catalog import Catalog
+from .device import DeviceState
+from .entry import ModelEntry
+from .instructions import SetBudget
+from .line import Line
+from .outbox import Outbox
+from .queues import Queues
+from .readings import Readings
+from .resident import Resident
+from .residents import Residents
+
+_DRAINING = "the worker is draining"
+_UNLOADED = "an operator unloaded it"
+
+
+class Controls:
+    def __init__(
+        self, out: Outbox, scheduler: Scheduler, catalog: Catalog, queues: Queues, residents: Residents,
+        readings: Readings, availability: Availability, calls: Calls, line: Line,
+    ) -> None:  # fmt: skip
+        self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
+        self._residents, self._readings, self._availability = residents, readings, availability
+        self._calls, self._line = calls, line
+        self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
+
+    def load(self, model: str) -> str:
+        """It waits in the ledger's line, so idle models make room for it."""
+        entry = self._entry(model)
+        if not entry.model.cache:
+            raise ConfigurationError(f"{entry.name} is not cached, so it is only loaded for a task.")
+        if self._queues.drained:
+            raise ConfigurationError("The worker is drained. Resume it first.")
+        if staying := [each for each in self._residents.of(entry) if each.staying]:
+            _keep(staying, _UNLOADED)
+            return f"{entry.name} is {'loaded' if staying[0].ready else 'loading'} already"
+        if reason := self._catalog.refusal(entry) or self._obstacle(entry):
+            raise ConfigurationError(f"{entry.name} can't be loaded here: {reason.rstrip('.')}.")
+        self._catalog.change(entry, asked_for=True)
+        return f"loading {entry.name}"
+
+    def unload(self, model: str) -> str:
+        entry = self._entry(model)
+        if entry.pin:
+            raise ConfigurationError(f"{entry.name} is pinned. Unpin it first.")
+        self._catalog.change(entry, asked_for=False, preload=False)
+        busy = self._retire(self._residents.of(entry), _UNLOADED)
+        if busy is None:
+            return f"{entry.name} is not loaded"
+        wanted = any(map(self._queues.available, self._queues.of(entry.name)))
+        return (
+            f"unloading {entry.name}"
+            + " once its running tasks have ended" * busy
+            + "; tasks are queued for it, so it will be loaded again" * wanted
+        )
+
+    def pin(self, model: str) -> str:
+        """Loads it too."""
+        loading = self.load(model).startswith("loading")
+        return self._set_pin(model, True) + ", and loading" * loading
+
+    def unpin(self, model: str) -> str:
+        return self._set_pin(model, False)
+
+    def drain(self) -> str:
+        """Take no more work, finish what runs, and free the devices, of pinned models too."""
+        self._before_drain += [*(each.entry for each in self._residents), *self._catalog.asked_for]
+        for entry in list(self._catalog.asked_for):
+            self._catalog.change(entry, asked_for=False)
+        self._queues.drain(True)
+        self._line.leave()
+        busy = self._retire(list(self._residents), _DRAINING)
+        return "drained" if busy is None else "draining" + ": running tasks will finish first" * busy
+
+    def resume(self) -> str:
+        if not self._queues.drained:
+            return "it was not drained"
+        self._queues.drain(False)
+        _keep(list(self._residents), _DRAINING)
+        while self._before_drain:
+            if (entry := self._before_drain.pop()).pin:
+                self._catalog.change(entry, asked_for=True)
+        return "taking work again"
+
+    def budget(self, size: str, device: str = "") -> str:
+        """`device` is an index, a label or the start of a UUID; without one, all devices change."""
+        budget, word = parse_budget(size, "The budget"), device.replace(" ", "").lower()
+        chosen = {
+            each: budget.of(each.device.total)
+            for each in self._catalog.scheduled
+            if word in ("", str(each.device.index), each.label.replace(" ", "").lower())
+            or (not word.isdecimal() and each.device.uuid.lower().startswith(word))
+        }
+        if not chosen:
+            labels = ", ".join(each.label for each in self._catalog.scheduled)
+            raise ConfigurationError(f"There is no device {device!r} here. Choose from: {labels}.")
+        for each in chosen:
+            each.budget = chosen[each]
+            self._out.give(SetBudget(each.label, each.budget))
+            self._scheduler.set_capacity(each.label, each.budget)
+        self._readings.read(list(chosen))
+        for entry in self._catalog.entries.values():
+            self._catalog.change(entry)
+        self._line.leave()  # a waiter carries the budget that it was made with
+        return ", ".join(f"{each.label} has a budget of {format_size(each.budget)}" for each in chosen)
+
+    def _entry(self, name: str) -> ModelEntry:
+        self._catalog.get(name)
+        return self._catalog.entries[name]
+
+    def _obstacle(self, entry: ModelEntry) -> str:
+        """What no eviction would clear."""
+
+        def on(device: DeviceState) -> str:
+            pinned = [
+                each for each in self._residents.on(device) if each.entry.pin and each.phase != "evicting"
+            ]
+            left = device.budget - sum(each.reserved for each in pinned)
+            if pinned and (size := entry.size_on(device)) > left:
+                names = ", ".join(each.name for each in pinned)
+                return (
+                    f"it needs {format_size(size)}, and the pinned models on {device.label} ({names}) "
+                    f"leave {format_size(max(0, left))}"
+                )
+            return "" if (reason := self._availability.refusal(entry, device)) == entry.awaits else reason
+
+        reasons = [on(device) for device in self._catalog.devices_for(entry)]
+        return next(filter(None, reasons), "") if reasons.count("") < entry.count else ""
+
+    def _retire(self, residents: list[Resident], reason: str) -> bool | None:
+        """Whether any is busy, or None if there is none."""
+        residents = [each for each in residents if each.phase != "evicting"]
+        for resident in residents:
+            self._calls.retire(resident, reason)
+        return any(each.calls for each in residents) if residents else None
+
+    def _set_pin(self, model: str, pin: bool) -> str:
+        entry = self._entry(model)
+        was_pinned = entry.pin
+        self._catalog.change(entry, pin=pin)
+        for resident in self._residents.of(entry):
+            if resident.phase != "evicting":
+                self._residents.note(resident, pinned=pin, evictable=not pin)
+        return f"{entry.name} is {'pinned' if pin else 'no longer pinned' if was_pinned else 'not pinned'}"
+
+
+def _keep(residents: list[Resident], reason: str) -> None:
+    """Those that were to leave for this reason stay."""
+    for resident in residents:
+        if resident.retiring == reason:
+            resident.retiring = ""

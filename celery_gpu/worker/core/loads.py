@@ -1,0 +1,194 @@
+"""Loading: from a decision, or a turn in the ledger's line, to a model that is ready."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ...errors import LoadTimeout
+from ...runner.protocol import Failure, Loaded
+from ...scheduling import QueueKey, Schedule, Scheduler
+from ...units import format_duration, format_size
+from .catalog import Catalog
+from .device import DeviceState
+from .entry import ModelEntry
+from .evictions import Evictions
+from .fallback import Fallback
+from .instructions import LearnImports, Receive, Record, RegisterLoad, Release, Requeue, Reserve, StartLoad
+from .job import Job
+from .load_failures import LoadFailures
+from .outbox import Outbox
+from .peaks import Peaks
+from .peers import Peers
+from .queues import Queues
+from .readings import Readings
+from .recovery import Recovery, needs_more_room
+from .resident import Resident, Share
+from .residents import Residents
+
+_RESERVING = -1
+
+
+class Loads:
+    def __init__(
+        self, out: Outbox, max_tasks: float, scheduler: Scheduler, catalog: Catalog, queues: Queues,
+        residents: Residents, readings: Readings, evictions: Evictions, peers: Peers, peaks: Peaks,
+        fallback: Fallback, recovery: Recovery, failures: LoadFailures,
+    ) -> None:  # fmt: skip
+        self._out, self._max_tasks, self._scheduler, self._catalog = out, max_tasks, scheduler, catalog
+        self._queues, self._residents, self._readings, self._evictions = (
+            queues,
+            residents,
+            readings,
+            evictions,
+        )
+        self._peers, self._peaks, self._fallback = peers, peaks, fallback
+        self._recovery, self._failures = recovery, failures
+        self._tried: dict[Resident, int] = {}  # the table's version when each last asked for its memory
+
+    def begin(
+        self, entry: ModelEntry, devices: Sequence[DeviceState], size: int, key: QueueKey | None, reason: str,
+        *, shares: dict[DeviceState, Share] | None = None, make_room: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        """Claim a message of `key` and call `make_room`, unless the load proves to be off."""
+
+        def registered(is_first: bool) -> None:
+            if not is_first:
+                self._catalog.defer(entry, 0.05, "another worker has just begun loading it")
+                self._residents.release(resident)
+            elif key and (not shares or self._may_claim(resident, key)):
+                self._queues.claim(key, 1, claimed)
+            else:
+                proceed(None)
+
+        def claimed(jobs: list[Job]) -> None:
+            if jobs and resident.fallback and self._fallback.too_soon(jobs[0], entry):
+                self._out.give(Requeue(jobs))
+            elif jobs and needs_more_room(jobs[0], resident):
+                self._recovery.clear_device_for(jobs[0])
+            elif jobs and self._queues.admit(jobs[0]):
+                self._out.give(Receive(jobs[0]))
+                proceed(jobs[0])
+                return
+            self._residents.release(resident)
+
+        def proceed(job: Job | None) -> None:
+            if entry.found.error:
+                self._residents.release(resident)
+                self._failures.failed(devices, entry, job, Failure.of(entry.found.error))
+                return
+            make_room()
+            resident.claimed = job
+            self._residents.add(resident)
+            self._out.log.info(
+                "Loading %s (%s) on %s: %s", entry.name, format_size(size), resident.where, reason
+            )
+
+        resident = self._new(entry, devices, size)
+        self._residents.hold(resident, shares or {})
+        is_there = entry.name in resident.schedule.residents  # if its turn in the line came late
+        if not is_there and self._catalog.is_prepared(entry) and not self._peers.leaves_to_others(entry, key):
+            self._out.ask(RegisterLoad(entry.name), registered)
+        else:
+            self._residents.release(resident)
+
+    def _new(self, entry: ModelEntry, devices: Sequence[DeviceState], size: int) -> Resident:
+        fallback = devices[0] not in self._catalog.devices_for(entry)
+        schedule = devices[0].schedule if entry.takes_turns else None
+        return Resident(
+            self._scheduler.declare(entry.spec),
+            schedule or Schedule(", ".join(each.label for each in devices)),
+            size,
+            fallback=fallback,
+            entry=entry,
+            devices=tuple(devices),
+            reserved=size,
+            exclusive=entry.exclusive and not fallback,
+            tasks_left=self._max_tasks,
+        )
+
+    def _may_claim(self, resident: Resident, key: QueueKey) -> bool:
+        if resident.exclusive or not resident.takes_turns:
+            return True
+        return self._scheduler.may_hold(resident.device.label, key, self._out.now)
+
+    def start_waiting(self) -> None:
+        """Start each load whose memory is there, and whose devices are as quiet as it needs."""
+        residents = self._residents
+        for resident in residents.having("loading"):
+            if resident.has_runner or residents.quiet_start(resident.devices):
+                continue
+            others = (each for device in resident.devices for each in residents.on(device))
+            if resident.entry.model.traits.quiet_start and any(
+                each.phase == "evicting" or (each.phase == "loading" and each.has_runner) for each in others
+            ):
+                continue
+            if resident.shares:
+                self._start(resident)
+            elif self._tried.get(resident) not in (_RESERVING, residents.version):
+                self._tried[resident] = _RESERVING
+                rank = self._queues.rank(resident.claimed.key if resident.claimed else None)
+                question = Reserve(resident.device.label, resident.reserved, resident.name, rank)
+                self._out.ask(question, functools.partial(self._reserved, resident, residents.version))
+        if self._tried:
+            self._tried = {each: tried for each, tried in self._tried.items() if each.phase == "loading"}
+
+    def _reserved(self, resident: Resident, version: int, share: Share | None) -> None:
+        self._tried[resident] = version
+        evicting = any(each.phase == "evicting" for each in self._residents.on(resident.device))
+        if resident.phase != "loading":
+            if share:
+                self._out.give(Release(share.id))
+        elif share:
+            self._residents.hold(resident, {resident.device: share})
+        elif not evicting and version == self._residents.version:
+            self._evictions.evict(resident, "its room was taken meanwhile")
+            self._scheduler.load_refused(resident.name, self._out.now)
+
+    def _start(self, resident: Resident) -> None:
+        def timed_out() -> None:
+            limit = format_duration(model.load_timeout)
+            text = f"The model {resident.name} did not load within {limit}. Raise its load_timeout."
+            self._failures.raised(resident, Failure.of(LoadTimeout(text)))
+
+        residents, model = self._residents, resident.entry.model
+        sleepers = (each for each in residents.of(resident.entry) if each.phase == "asleep")
+        if sleeper := next((each for each in sleepers if each.devices == resident.devices), None):
+            # The runner keeps the old shares alive, so those are the ones to carry on with.
+            resident.shares, sleeper.shares = sleeper.shares, resident.shares
+            for device, share in resident.shares.items():
+                share.foreign_before = sleeper.shares[device].foreign_before
+            residents.note(resident, size=resident.reserved, held=0)
+            residents.move(sleeper, "gone")
+        resident.has_runner = True
+        self._out.give(StartLoad(resident, resident.entry.found.exact_name or resident.name, sleeper))
+        if model.load_timeout:
+            resident.timer = self._out.later(model.load_timeout, timed_out)
+        if resident.exclusive:
+            self._readings.read(resident.devices)  # which starts the watch for its peak
+
+    def loaded(self, resident: Resident, news: Loaded) -> None:
+        def settled() -> None:
+            if resident.phase != "loading":
+                return
+            self._peaks.loaded(resident, news.host_memory, news.memory)
+            self._residents.move(resident, "idle")
+            seconds = catalog.measurements.change(entry, resident.device.device.name).load = (
+                resident.load_seconds
+            )
+            out.log.info("Loaded %s on %s in %s.", entry.name, resident.where, format_duration(seconds))
+            out.give(Record("loaded", resident, "", seconds, resident.claimed))
+
+        out, catalog, entry = self._out, self._catalog, resident.entry
+        resident.timer.cancel()
+        resident.pid, resident.threaded, resident.hosted = news.pid, news.threaded, news.hosted
+        self._residents.note(resident, pid=news.pid)
+        for device in resident.devices:
+            device.runner_memory = max(device.runner_memory, news.host_memory)
+            if not news.hosted:  # a server proves itself by serving
+                catalog.worked(entry, device)
+        if entry.starts_alone:
+            catalog.change(entry, starts_alone=False)
+        if not entry.model.is_bare:  # its imports come with its task, and are not seen here
+            catalog.measurements.set_imports(entry.model.name, news.imports)
+            out.give(LearnImports(entry.model.name, news.imports))
+        catalog.refresh(entry)
+        self._readings.read(resident.devices, settled)

@@ -1,0 +1,168 @@
+"""What this worker and the others know of each other."""
+
+from collections import Counter
+from typing import Any
+
+from ...broker import notices
+from ...broker.notices import Profile
+from ...core.breaker import LONGEST_PAUSE
+from ...scheduling import QueueKey, Scheduler
+from ...units import format_duration
+from .catalog import Catalog
+from .device import DeviceState
+from .entry import ModelEntry
+from .instructions import Publish
+from .outbox import Outbox
+from .queues import Queues
+from .resident import Resident
+from .residents import Residents
+
+_FIRST_CLAIM = 5.0  # how long a worker that has a model's files may take to claim its task
+
+
+class Peers:
+    def __init__(
+        self, out: Outbox, hostname: str, scheduler: Scheduler, catalog: Catalog, queues: Queues,
+        residents: Residents,
+    ) -> None:  # fmt: skip
+        self.profiles: dict[str, Profile] = {}
+        self._out, self._hostname, self._scheduler = out, hostname, scheduler
+        self._catalog, self._queues, self._residents = catalog, queues, residents
+        self._notices: dict[tuple[str, str], Any] = {}
+        self._copies: dict[str, int] = {}
+        self._counted = residents.version
+        self._published: dict[str, object] = {notices.COPIES: {}}  # by topic, what the last was made from
+        self._passed_on: list[Resident] = []
+
+    def hear(self, news: dict[tuple[str, str], Any]) -> None:
+        # A notice is repeated to keep it alive, but the times in it count from its first appearance.
+        changed = [name for name, notice in news.items() if notice != self._notices.get(name)]
+        for worker, topic in changed:
+            before, notice = self._notices.pop((worker, topic), None), news[worker, topic]
+            if notice is not None:
+                self._notices[worker, topic] = notice
+            if topic == notices.WORKER:
+                self.profiles.pop(worker, None)
+                if notice:
+                    self.profiles[worker] = Profile.from_json(notice)
+                    self._published.pop(notices.HOLDINGS, None)
+            elif topic == notices.COPIES:
+                self._copies_changed(before or {}, notice or {})
+        for worker in dict.fromkeys(worker for worker, topic in changed if topic != notices.COPIES):
+            self._tell_scheduler(worker)
+
+    def _tell_scheduler(self, worker: str) -> None:
+        profile, holdings = self.profiles.get(worker), self._notices.get((worker, notices.HOLDINGS))
+        serves = (lambda key: profile.can_run(*key)) if profile else None
+        self._scheduler.set_peer(worker, holdings if profile else None, self._out.now, serves)
+
+    def forget(self) -> None:
+        """After an outage, everyone is heard anew."""
+        self.hear(dict.fromkeys(self._notices))
+
+    def publish(self) -> None:
+        published, scheduler = self._published, self._scheduler
+        if published.get(notices.WORKER) != (version := (self._catalog.version, self._queues.version)):
+            published[notices.WORKER] = version
+            self._out.give(Publish(notices.WORKER, self.profile().as_json()))
+        if published[notices.COPIES] != self._copies:
+            published[notices.COPIES] = self._copies
+            self._out.give(Publish(notices.COPIES, self._copies))
+        if self.profiles and published.get(notices.HOLDINGS) != scheduler.summary_version:
+            published[notices.HOLDINGS] = scheduler.summary_version
+            self._out.give(Publish(notices.HOLDINGS, scheduler.summary(self._out.now)))
+
+    def profile(self) -> Profile:
+        entries, drained = self._catalog.entries.values(), self._queues.drained
+        usable = {each.name.lower() for each in entries if not (drained or self._catalog.refusal(each))}
+        return Profile(
+            self._hostname,
+            self._queues.selection,
+            frozenset(name for name in usable if ":" not in name),
+            frozenset(
+                each.name
+                for each in entries
+                if (each.breakers and not self._could_load(each))
+                or (each.variant and each.name.lower() not in usable)
+            ),
+            frozenset(each.name for each in entries if each.found.has_files),
+        )
+
+    def could_run_elsewhere(self, key: QueueKey) -> bool:
+        """On a device where its model has not just failed to load."""
+        entry = self._catalog.entries[key.model]
+        if any(each.pause >= LONGEST_PAUSE for each in entry.breakers.values()):
+            # Whoever could have tried has had time to.
+            return bool(self.holders(key)) or any(each.staying for each in self._residents.of(entry))
+        return self._could_load(entry) or self.able(key) > 0
+
+    def able(self, key: QueueKey) -> int:
+        """How many other workers can run the queue's tasks."""
+        return sum(profile.can_run(*key) for profile in self.profiles.values())
+
+    def _could_load(self, entry: ModelEntry) -> bool:
+        def may(on: DeviceState) -> bool:
+            if on in entry.breakers or on.unreadable or on in entry.refusals:
+                return False
+            pinned = on.usage.taken_by(lambda other: other.pinned and other.label != entry.name)
+            return entry.size_on(on) <= on.budget - pinned
+
+        cpu = self._catalog.fallback_for(entry)
+        return bool(cpu and may(cpu)) or sum(map(may, self._catalog.devices_for(entry))) >= entry.count
+
+    def leaves_to_others(self, entry: ModelEntry, key: QueueKey | None) -> bool:
+        """A worker that has the model's files gets first claim over one that must download them."""
+        if not key or not entry.model.files or entry.found.has_files or key not in self._queues.served_at:
+            return False
+        left = self._queues.served_at[key] + _FIRST_CLAIM - self._out.now
+        for profile in self.profiles.values():
+            if left > 0 and entry.name in profile.has_files and profile.can_run(*key):
+                reason = f"{profile.hostname} has its files, and first claim for {format_duration(left)}"
+                self._catalog.defer(entry, left, reason)
+                return True
+        return False
+
+    # Copies
+
+    def count_copies(self) -> None:
+        if self._counted == self._residents.version:
+            return
+        self._counted, before = self._residents.version, self._copies
+        counted = (each for each in self._residents if each.phase != "asleep" and not each.fallback)
+        self._copies = dict(Counter(each.name for each in counted))
+        self._copies_changed(before, self._copies)
+        for resident in [each for each in self._passed_on if each.phase in ("asleep", "gone")]:
+            self._passed_on.remove(resident)
+            self._catalog.defer(resident.entry, 1.0, "it is another worker's turn")
+
+    def _copies_changed(self, before: dict[str, int], after: dict[str, int]) -> None:
+        for name in {**before, **after}:
+            if (entry := self._catalog.entries.get(name)) and entry.model.max_copies:
+                self._catalog.touch(entry)
+
+    def holders(self, key: QueueKey) -> int:
+        """Copies on other workers that take from the queue."""
+        workers = (worker for worker, profile in self.profiles.items() if profile.can_run(*key))
+        return sum(self._notices.get((worker, notices.COPIES), {}).get(key.model, 0) for worker in workers)
+
+    def has_max_copies(self, entry: ModelEntry) -> bool:
+        if not (most := entry.model.max_copies):
+            return False
+        theirs = (notice for (_, topic), notice in self._notices.items() if topic == notices.COPIES)
+        return sum(copies.get(entry.name, 0) for copies in (self._copies, *theirs)) >= most
+
+    def pass_on(self, resident: Resident) -> str:
+        """Why to give up one of a model's limited copies: only a worker without one serves some queue."""
+        entry, queues, now = resident.entry, self._queues, self._out.now
+        if entry.pin or resident.retiring or not self.has_max_copies(entry):
+            return ""
+        busy_above, settled = False, now - resident.ready_at >= resident.load_seconds
+        for key in queues.of(entry.name):
+            if queues.selection.serves(*key):
+                busy_above |= bool(queues.available(key))
+            elif key in queues.depths and settled and not self.holders(key) and self.able(key):
+                patience = queues.lanes[key.lane].starve_after if busy_above else 1.0
+                if now - queues.served_at[key] > patience:
+                    self._passed_on.append(resident)
+                    return f"another worker needs its copy for {key.lane}"
+        return ""

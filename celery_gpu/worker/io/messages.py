@@ -1,0 +1,147 @@
+"""Claiming and reading messages, and keeping those that can't run as dead letters."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from celery.exceptions import NotRegistered, WorkerLostError
+from kombu.serialization import prepare_accept_content
+
+from ...broker import Claim
+from ...client.task import GpuTask
+from ...core import headers
+from ...core.lanes import queue_name
+from ...core.settings import Settings
+from ...errors import ConfigurationError
+from ...scheduling import QueueKey
+from ...units import parse_duration
+from ..core import instructions
+from ..core.events import Reporter, Terminate
+from ..core.job import Job
+from ..driver import Handlers
+from .connection import Connection
+from .events import Events
+from .failures import context_of, dead_letter, exception_info, fail
+from .loop import Loop
+from .request import GpuRequest, decode, request_class
+from .threads import Threads
+
+logger = logging.getLogger(__name__)
+
+
+class Messages:
+    def __init__(
+        self, worker: Any, settings: Settings, loop: Loop, threads: Threads, connection: Connection,
+        events: Events, report: Reporter,
+    ) -> None:  # fmt: skip
+        self.rate_limits: bool = not worker.disable_rate_limits
+        self._worker, self._app, self._settings, self._loop = worker, worker.app, settings, loop
+        self._threads, self._broker, self._events, self._report = threads, connection.consumer, events, report
+        self._accept = prepare_accept_content(self._app.conf.accept_content)
+        self.handlers: Handlers = {
+            instructions.Claim: lambda it: connection.answer(
+                it, functools.partial(self._claim, it), ([], None)
+            ),
+            instructions.Delay: lambda it: self._broker.delay(it.job.claim, it.seconds),
+        }
+
+    def _claim(self, question: instructions.Claim) -> tuple[list[Job], int | None]:
+        claims, depth = self._broker.claim(queue_name(*question.queue), question.limit)
+        return [job for claim in claims if (job := self._open(claim, question.queue))], depth
+
+    def _open(self, claim: Claim, key: QueueKey) -> GpuRequest | None:
+        """A message that is not due yet, or can't be read, is dealt with here."""
+        try:
+            job = self._read(claim, key)
+            if job.eta and (early := job.eta.timestamp() - time.time()) > 0:
+                self._broker.delay(claim, early)
+                return None
+        except NotRegistered as error:
+            self.give_up(claim, error, f"This worker has no task named {error.args[0]!r}.")
+        except Exception as error:
+            self.give_up(claim, error, f"The message can't be read: {error!r}")
+        else:
+            return job
+        return None
+
+    def _read(self, claim: Claim, key: QueueKey) -> GpuRequest:
+        worker, message = self._worker, claim.message
+        if message is None:
+            raise ValueError("it is not a Celery message")
+        message.accept = self._accept
+        fields, body = decode(message)
+        task = self._app.tasks[fields["task"]]
+        if not isinstance(task, GpuTask):
+            raise ConfigurationError(f"{task.name} is not a @gpu_task, so it can't run from {claim.queue}.")
+        job = request_class(task.Request)(
+            message, app=self._app, task=task, hostname=worker.hostname, eventer=self._events,
+            headers=fields, body=body, decoded=True,
+        )  # fmt: skip
+        request = job.request_dict
+        job.owner, job.claim, job.key = self, claim, key
+        hard, soft = job.time_limits
+        hard = hard or task.time_limit or worker.time_limit
+        soft = soft or task.soft_time_limit or worker.soft_time_limit
+        job.limits = (
+            hard and parse_duration(hard, "time_limit"),
+            soft and parse_duration(soft, "soft_time_limit"),
+        )
+        job.marks = {name: request.pop(name) for name in request.keys() & headers.MARKS}
+        request.update(body[2] or ())
+        request[headers.LANE], request[headers.MODEL], request["is_eager"] = key.lane, key.model, False
+        return job
+
+    def adopt(self, claims: Sequence[Claim]) -> None:
+        """Messages that a dead worker held."""
+        if claims:
+            logger.warning("A worker was lost. Its %d GPU tasks go back to their queues.", len(claims))
+        for claim in reversed(claims):
+            lost = 1 + headers.count(claim.message.headers if claim.message else {}, headers.WORKERS_LOST)
+            if lost < self._settings.max_workers_lost:
+                self._broker.release([claim], {headers.WORKERS_LOST: lost})
+            else:
+                error = WorkerLostError(f"Its worker was lost {lost} times (gpu_max_workers_lost).")
+                self.give_up(claim, error, str(error))
+
+    def give_up(
+        self, claim: Claim, error: Exception, reason: str, traceback: str = "",
+        then: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        def store() -> None:
+            try:
+                fail(self._app, context, error, info)
+            except BaseException:
+                logger.exception("Failing the task %s raised.", context.id)
+
+        def stored(_: None) -> None:
+            if context.id and self._events.enabled:
+                self._events.send(
+                    "task-failed", uuid=context.id, exception=repr(error), traceback=info.traceback
+                )
+            self._broker.dead_letter(claim, dead_letter(claim, self._worker.hostname, reason, traceback))
+            then()
+
+        if claim.message:
+            claim.message.accept = self._accept
+        context, info = context_of(claim), exception_info(error, traceback)
+        logger.error(
+            "Gave up on %s[%s]: %s", context.get("task") or "a message", context.id or claim.queue, reason
+        )
+        self._threads.submit(claim.queue.partition(".")[2], store, stored)
+
+    # For requests
+
+    def ack(self, job: GpuRequest) -> None:
+        self._loop.call(self._broker.ack, job.claim)
+
+    def reject(self, job: GpuRequest, requeue: bool) -> None:
+        if requeue:
+            self._loop.call(self._broker.release, [job.claim], {})
+        else:
+            letter = dead_letter(job.claim, self._worker.hostname, "The task was rejected.")
+            self._loop.call(self._broker.dead_letter, job.claim, letter)
+
+    def terminate(self, event: Terminate) -> None:
+        self._loop.post(lambda: self._report(event))

@@ -1,0 +1,123 @@
+"""Seeded mixes of arrivals and faults. The bench checks every step, and all work must end."""
+
+import contextlib
+import os
+import random
+
+import pytest
+
+from celery_gpu.errors import ConfigurationError
+from celery_gpu.models.model import no_model
+from celery_gpu.scheduling import QueueKey
+from celery_gpu.units import GIB
+from celery_gpu.worker.core import events
+from celery_gpu.worker.simulated.broker import Task
+
+from .bench import LANES, Bench, Job
+
+SEEDS = range(int(os.environ.get("BENCH_SEEDS", 60)))
+SPAN = 20.0
+TASKS = [Task(), Task(), Task("preemptible", preemptible=True), Task("batched", batch_size=4)]
+
+
+def build(rng):
+    bench = Bench()
+    devices = [bench.device(24) for _ in range(rng.choice([1, 1, 2, 3]))]
+    bench.model("leaf", 1, 0.2, load_timeout=60)
+    for index in range(rng.randint(1, 5)):
+        options = rng.choice(
+            [
+                {}, {}, {},
+                {"keep_alive": rng.choice([0, 2])},
+                {"cache": False},
+                {"preload": True},
+                {"concurrency": 3},
+                {"max_copies": 1},
+                {"gpus": min(2, len(devices))},
+                {"cache": False, "loader": no_model},
+            ]
+        )  # fmt: skip
+        size, load = rng.choice([2, 6, 10, 14, 20]), rng.choice([0.0, 0.3, 2.0])
+        bench.model(f"m{index}", size, load, load_timeout=60, **options)
+    several = any(model.gpus > 1 for model in bench.models.values())
+    layouts = [[devices], [devices, devices], [devices, devices[:1]]]
+    for group in rng.choice(layouts if several else [*layouts, [[each] for each in devices]]):
+        bench.add_worker(group, alone=False, max_tasks_per_child=rng.choice([5, float("inf"), float("inf")]))
+    return bench
+
+
+def arrivals(bench, rng, habits=({},)):
+    jobs = []
+    for _ in range(rng.randint(5, 25)):
+        queue, at = f"{rng.choice(LANES).name}.{rng.choice(list(bench.models))}", rng.uniform(0, SPAN)
+        seconds, task = rng.choice([0.001, 0.001, 0.1, 1.0, 4.0]), rng.choice(TASKS)
+        for _ in range(rng.choice([1, 1, 1, 12]) if seconds < 1 else 1):
+            habit = {} if queue.endswith("leaf") else rng.choice(habits)
+            jobs.append(bench.send(queue, seconds, at, task=task, **habit))
+    return jobs
+
+
+def faults(bench, rng, jobs):
+    def crash():
+        if runners := bench.runners():
+            rng.choice(runners).end("signal 9")
+
+    def spoil_load():
+        bench.load_faults.setdefault(rng.choice(models), []).append(
+            rng.choice(["slow", "hang", "raise", "crash"])
+        )
+
+    def steer():
+        worker = rng.choice(bench.workers)
+        with contextlib.suppress(ConfigurationError):
+            bench.steer(worker, rng.choice(["load", "unload"]), rng.choice(models))
+
+    def drain():
+        bench.steer(worker := rng.choice(bench.workers), "drain")
+        bench.clock.after(rng.uniform(0, 3), bench.steer, worker, "resume")
+
+    models = list(bench.models)
+    kinds = [
+        crash, spoil_load, steer, drain,
+        lambda: bench.lose_lease(rng.choice(bench.workers)),
+        lambda: bench.take_memory(rng.choice(bench.devices), rng.randint(1, 12) * GIB, rng.uniform(0, 5)),
+        lambda: bench.lock_ledger(rng.choice(bench.devices), rng.uniform(0, 0.3)),
+        lambda: bench.revoke(rng.choice(jobs)),
+        lambda: rng.choice(bench.workers).report(rng.choice([events.Restart(), events.Upkeep()])),
+    ]  # fmt: skip
+    for _ in range(rng.randint(5, 30)):
+        bench.clock.at(rng.uniform(0, SPAN), rng.choice(kinds))
+
+
+def play(bench):
+    bench.clock.run_until(SPAN + 5)
+    bench.run()
+    bench.stop()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_no_faults_every_task_succeeds_and_runs_once_unless_preempted(seed):
+    bench = build(rng := random.Random(seed))
+    jobs = arrivals(bench, rng)
+    play(bench)
+    assert {job.outcome for job in jobs} == {"SUCCESS"}
+    assert all(len(job.runs) == 1 for job in jobs if not job.task.preemptible)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_task_ends_once_whatever_goes_wrong(seed):
+    bench = build(rng := random.Random(seed))
+    habits = [{}] * 12 + [{"does": "crash"}, {"does": "raise"}, {"does": "overrun"}, {"limits": (0.5, 0.2)}]
+    jobs = arrivals(bench, rng, habits)
+    faults(bench, rng, jobs)
+    play(bench)
+    assert len(bench.broker.ended) == len(jobs)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nested_calls_end_wherever_there_is_room_for_them(seed):
+    bench = build(rng := random.Random(seed))
+    habits = [{}, {}, {"borrows": 2 * GIB}, {"child": Job(QueueKey(rng.choice(LANES).name, "leaf"), 0.1)}]
+    jobs = arrivals(bench, rng, habits)
+    play(bench)
+    assert {job.outcome for job in jobs} == {"SUCCESS"}
