@@ -9,13 +9,15 @@ from types import GeneratorType
 from typing import Any
 
 import celery
-from celery import _state
+from celery import _state, states
 from celery.utils import functional
 
 from ..core.to_builtin import private_copy
 from ..errors import BatchError
 from .batch_request import BatchRequest
 from .task import GpuTask, calls
+
+_OUTCOMES = states.READY_STATES | {states.RETRY, states.REJECTED, states.IGNORED}
 
 
 class _Wrapping(threading.local):
@@ -47,6 +49,8 @@ class BatchedTask[**P, R](GpuTask[P, R]):
         return super().replace(sig)
 
     def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
+        if task_id is None and state in _OUTCOMES:  # unlike progress, an outcome is one item's
+            self._need_one_item(f"update_state(state={state!r})")
         meant = [request for request in self.batch_requests if task_id in (None, request.id)]
         for request in meant or self.batch_requests[:1]:
             with self.as_current(request):

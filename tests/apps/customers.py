@@ -9,7 +9,7 @@ import traceback
 
 import pydantic
 from celery import Celery, Task, current_task, signals
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import Ignore, SoftTimeLimitExceeded
 from celery.utils.log import get_task_logger
 
 import celery_gpu
@@ -88,6 +88,16 @@ def each(task, model, words):
             task.update_state(request.id, "PROGRESS", word)
             assert task.AsyncResult(request.id).info == word
     return [[request.id, request.get("gpu_project")] for request in task.batch_requests]
+
+
+@batched("conclude")
+def conclude(task, model, words, state):
+    note("batch", words=words, states=[task.AsyncResult(each.id).state for each in task.batch_requests])
+    if "guilty" in words:
+        task.update_state(state=state, meta="its own" if state == "SUCCESS" else ValueError("its own"))
+        raise Ignore
+    task.update_state(state="PROGRESS")
+    return words
 
 
 @batched("tenfold")

@@ -76,6 +76,15 @@ def test_changing_the_request_is_for_one_item(setup):
     assert (sent.values, sent.batches) == ([None] * 4, [[word] for word in "abcd"])
 
 
+@pytest.mark.parametrize("state", ["SUCCESS", "FAILURE", "REVOKED"])
+def test_a_final_state_without_an_id_reaches_only_the_item_that_asks_for_it(setup, state):
+    sent = Together(setup, (setup.tasks.conclude.s(word, state) for word in ("a", "guilty", "b", "c")))
+    assert [str(value) for value in sent.values] == ["a", "its own", "b", "c"]
+    assert [result.state for result in sent.results] == ["SUCCESS", state, "SUCCESS", "SUCCESS"]
+    assert sent.batches[-1] == ["b", "c"]  # progress leaves a batch whole
+    assert {seen for each in notes("batch") for seen in each.get("states", ())} == {"PENDING"}
+
+
 def test_batch_requests_has_each_items_request(setup):
     sent = Together(setup, (setup.tasks.each.s(own).set(project=own) for own in PROJECTS))
     assert sent.values == [list(pair) for pair in zip(sent.ids, PROJECTS, strict=True)]
