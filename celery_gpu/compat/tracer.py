@@ -14,11 +14,19 @@ _trace: Any = trace
 
 
 class _Finishing(threading.local):
+    active = False
     started: float | None = None
     error: Exception | None = None
 
 
 _finishing = _Finishing()
+
+
+class _UnlessFinishing:
+    """Stands for `track_started=True`, which the whole tracer obeys and the second half must not."""
+
+    def __bool__(self) -> bool:
+        return not _finishing.active
 
 
 class SplitTracer:
@@ -28,7 +36,7 @@ class SplitTracer:
         app = task.app
         self._task, self._started = task, {"pid": os.getpid(), "hostname": hostname}
         self._before_start = task.before_start if _trace.task_has_custom(task, "before_start") else None
-        self._tracks, task.track_started = task.track_started, False
+        self._tracks, task.track_started = bool(task.track_started), task.track_started and _UnlessFinishing()
         self._deduplicates = (
             app.conf.worker_deduplicate_successful_tasks
             and (app.conf.task_acks_late or task.acks_late)
@@ -73,8 +81,11 @@ class SplitTracer:
 
     def finish(self, request: Any, started: float, start_error: Exception | None) -> Any:
         """The rest, in which the task's `run` has to give the request's outcome."""
-        _finishing.started, _finishing.error = started, start_error
-        return self._finish(request.id, request.args, request.kwargs, vars(request))
+        _finishing.active, _finishing.started, _finishing.error = True, started, start_error
+        try:
+            return self._finish(request.id, request.args, request.kwargs, vars(request))
+        finally:
+            _finishing.active = False
 
 
 def has_receivers(task: Any, *sent: Any) -> bool:

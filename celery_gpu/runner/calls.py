@@ -1,10 +1,10 @@
 """Running a call: one request, or a batch of them.
 
-One request runs inside Celery's own tracer. In a batch every request is started, the function is called
-on this thread's own stack, and only then does the tracer finish each request with its own outcome.
+One request runs inside Celery's own tracer, also as a batch of one. In a larger batch every request is
+started, the function is called on this thread's own stack, and only then does the tracer finish each request
+with its own outcome.
 """
 
-import contextvars
 import logging
 import threading
 import time
@@ -16,7 +16,7 @@ from typing import Any
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskPredicate
 
 from ..client import direct, errbacks
-from ..client.batch_request import SplitBatch, same
+from ..client.batch_request import SplitBatch
 from ..client.batched_task import copy_of_result
 from ..client.task import GpuTask, calls
 from ..compat.tracer import SplitTracer
@@ -25,6 +25,7 @@ from ..core.to_builtin import private_copy
 from ..core.torch_memory import free_cached_memory
 from ..errors import BatchError, ConfigurationError, ServerError, ServerLost
 from ..hosting import Hosted
+from .contexts import own_context, run_shared
 from .faults import corrupts_context, is_out_of_memory
 from .outbox import Outbox
 from .outcomes import outcome_of
@@ -41,15 +42,12 @@ class _Item:
     request: Any = None  # Celery's
     args: Sequence[Any] = ()  # as the function gets them
     kwargs: Any = None
-    variables: contextvars.Context | None = None  # its own, if its start may set some
+    context: Any = None  # its own context variables, in a batch of several
     start_error: Exception | None = None
     result: Any = _NO_RESULT
     error: tuple[Exception, Any] | None = None
     handed_back: Outcome | None = None  # for the worker to decide on
     outcome: Outcome = (End.RUN_ALONE, None, 0.0)
-
-    def run(self, function: Callable[..., None], *args: Any) -> None:
-        self.variables.run(function, self, *args) if self.variables is not None else function(self, *args)
 
 
 class Executor:
@@ -90,8 +88,7 @@ class Executor:
         elif task.gpu.batch_size:
             self._run_batches(self._tracers[call.task], call.requests)
         else:
-            [fields] = call.requests
-            self._trace(items[0], task.__trace__, fields["id"], fields["args"], fields["kwargs"], fields)
+            self._trace_whole(items[0], *call.requests)
         with self.lock:
             abandoned, self.ticket, self.items = self.ticket is None, None, []
         if not abandoned:
@@ -112,6 +109,9 @@ class Executor:
 
     # Each request
 
+    def _trace_whole(self, item: _Item, fields: dict[str, Any]) -> None:
+        self._trace(item, self._task.__trace__, fields["id"], fields["args"], fields["kwargs"], fields)
+
     def _trace(self, item: _Item, tracer: Callable[..., Any], *args: Any) -> None:
         self._arriving = item
         outcome = outcome_of(tracer, *args)
@@ -123,7 +123,7 @@ class Executor:
         if item is None or task is not self._task or (request := task.request).id != item.id:
             return direct.invoke(task, args, kwargs)  # called from a task's own code
         self._arriving = None
-        if not task.gpu.batch_size:
+        if item.request is None:  # it was not started in a batch
             item.request, item.args, item.kwargs = request, _arguments(task, request, args), kwargs
             self._compute([item])
         if self.stopped:
@@ -141,25 +141,28 @@ class Executor:
     def _run_batches(self, tracer: SplitTracer, requests: list[dict[str, Any]]) -> None:
         # A hook may set up the process for its request's project, as for a customer's database.
         has_hooks = tracer.has_hooks
-        batches: dict[str, list[_Item]] = {}
+        batches: dict[str, dict[_Item, dict[str, Any]]] = {}
         for item, fields in zip(self.items, requests, strict=True):
-            item.request = tracer.request(fields)
-            item.variables = contextvars.copy_context() if has_hooks else None
-            batches.setdefault(repr(fields.get(headers.PROJECT)) if has_hooks else "", []).append(item)
-        for items in batches.values():
-            started = time.monotonic()
-            for item in reversed(items):  # in backwards and out forwards, so that hooks' contexts nest
-                item.run(self._start, tracer)
-            self._to_compute = (
-                [ready] if (ready := [item for item in items if item.kwargs is not None]) else []
-            )
-            while self._to_compute:
-                self._compute(self._to_compute.pop())
-            for item in items:
-                item.run(self._trace, tracer.finish, item.request, started, item.start_error)
+            batches.setdefault(repr(fields.get(headers.PROJECT)) if has_hooks else "", {})[item] = fields
+        for batch in batches.values():
+            if len(batch) == 1:  # tools that wrap the tracer, as Sentry does, then see the function too
+                own_context().run(self._trace_whole, *batch.popitem())
+            else:
+                self._run_batch(tracer, batch)
         # If one item ran out of memory by itself, the batch's size was not the trouble.
         if self._limit and not any(item.handed_back for item in self.items):
             self._outbox.limit_batches(self._task.name, self._limit)
+
+    def _run_batch(self, tracer: SplitTracer, batch: dict[_Item, dict[str, Any]]) -> None:
+        started = time.monotonic()
+        for item, fields in reversed(batch.items()):  # in backwards and out forwards, so that hooks nest
+            item.request, item.context = tracer.request(fields), own_context()
+            item.context.run(self._start, item, tracer)
+        self._to_compute = [ready] if (ready := [item for item in batch if item.kwargs is not None]) else []
+        while self._to_compute:
+            self._compute(self._to_compute.pop())
+        for item in batch:
+            item.context.run(self._trace, item, tracer.finish, item.request, started, item.start_error)
 
     def _start(self, item: _Item, tracer: SplitTracer) -> None:
         """An item that can't join its batch is left without arguments."""
@@ -186,10 +189,13 @@ class Executor:
         if len(group) > 1:  # the function may change them, and a split would run it on the changed ones
             items, args, kwargs = private_copy((items, args, kwargs))
         arguments = (self._model, [item.request for item in group], items, args, kwargs)
-        variables = _shared_variables(group)
-        results: list[Any] = (
-            task.call_batch(*arguments) if variables is None else variables.run(task.call_batch, *arguments)
-        )
+        results: list[Any]
+        if len(group) > 1:
+            results = run_shared([item.context for item in group], task.name, task.call_batch, *arguments)
+        elif (own := group[0].context) is not None:
+            results = own.run(task.call_batch, *arguments)
+        else:
+            results = task.call_batch(*arguments)
         # The next call may fill the same buffers.
         return list(map(copy_of_result, results)) if self._to_compute else results
 
@@ -303,18 +309,6 @@ class Executor:
 
 def _arguments(task: Any, request: Any, args: Sequence[Any]) -> Sequence[Any]:
     return errbacks.read_arguments(task, args) if request.get(headers.ERRBACK) else args
-
-
-def _shared_variables(group: Sequence[_Item]) -> contextvars.Context | None:
-    """The context variables on which the items' starts agree."""
-    first, *others = (item.variables for item in group)
-    if first is None or not others:
-        return first
-    shared = contextvars.copy_context()
-    for variable, value in first.items():
-        if all(other is not None and same(value, other.get(variable, _NO_RESULT)) for other in others):
-            shared.run(variable.set, value)
-    return shared
 
 
 def _release_frames(error: BaseException | None) -> None:

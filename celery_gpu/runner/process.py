@@ -26,6 +26,7 @@ from .. import ledger
 from ..client import direct
 from ..client.batched_task import BatchedTask
 from ..client.plugin import plugin_for
+from ..client.task import GpuTask
 from ..compat.results import outlast_outages, watch_reads
 from ..compat.tracer import SplitTracer
 from ..core.torch_memory import torch_memory
@@ -138,6 +139,10 @@ def _become(app: Any, hostname: str, model: str) -> None:
     for process in (multiprocessing.current_process(), billiard.current_process()):
         process.name = f"Runner-{model}"
     prefork.process_initializer(app, hostname)
+    # Again, since a worker_process_init handler may have wrapped Celery's tracer, as Sentry's set-up does.
+    for task in app.tasks.values():
+        if isinstance(task, GpuTask):
+            task.__trace__ = trace.build_tracer(task.name, task, app.loader, hostname, app=app)
     platforms.set_mp_process_title("celeryd", hostname=hostname)
     # Handled rather than ignored, which programs that a task starts would inherit.
     numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
