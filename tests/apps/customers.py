@@ -204,6 +204,7 @@ class Hooked(Task):
 @batched("hooked", base=Hooked, track_started=True, autoretry_for=[ConnectionError])
 def hooked(task, model, words):
     note("batch", words=words)
+    assert [request.word for request in task.batch_requests] == words
     states = [task.AsyncResult(request.id).state for request in task.batch_requests]
     return [[os.environ["CUSTOMER"], customer.get(), running.get(), state] for state in states]
 
