@@ -37,8 +37,13 @@ class BatchedTask[**P, R](GpuTask[P, R]):
     @property
     def batch_requests(self) -> Sequence[Any]:
         """Inside the function: each item's request, in the order of the items."""
-        request: Any = self.request
-        return request.each if isinstance(request, BatchRequest) else [request]
+        if self.request_stack.top is None:
+            # Not a RuntimeError, which would break tools that list a task's attributes, such as autospec.
+            raise AttributeError(
+                f"{self.name} is not running on this thread, so it has no batch_requests here. "
+                "Read self.batch_requests in the task's function, and pass it to the threads that need it."
+            )
+        return self._requests()
 
     def retry(self, *args: Any, **options: Any) -> Any:
         self._need_one_item("retry()")
@@ -51,8 +56,8 @@ class BatchedTask[**P, R](GpuTask[P, R]):
     def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
         if task_id is None and state in _OUTCOMES:  # unlike progress, an outcome is one item's
             self._need_one_item(f"update_state(state={state!r})")
-        meant = [request for request in self.batch_requests if task_id in (None, request.id)]
-        for request in meant or self.batch_requests[:1]:
+        requests = self._requests()
+        for request in [each for each in requests if task_id in (None, each.id)] or requests[:1]:
             with self.as_current(request):
                 super().update_state(task_id, state, meta, **kwargs)
 
@@ -179,6 +184,10 @@ class BatchedTask[**P, R](GpuTask[P, R]):
             return vars(type(self))["run"](self, *args, **kwargs)  # as it is without autoretry_for
         finally:
             calls.invoke = before
+
+    def _requests(self) -> Sequence[Any]:
+        request: Any = self.request
+        return request.each if isinstance(request, BatchRequest) else [request]
 
     def _first_id(self) -> str | None:
         first: str | None = self.batch_requests[0].id

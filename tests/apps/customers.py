@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 from celery import Celery, Task, current_task, signals
@@ -53,6 +54,17 @@ def cut_chain(task):
     task.request.chain = None
 
 
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(function, *args).result()
+
+
+def report_from_threads(task):
+    for request in task.batch_requests:
+        in_a_thread(task.update_state, request.id, "PROGRESS")
+    return [task.AsyncResult(request.id).state for request in task.batch_requests]
+
+
 READERS = {
     "project": lambda task: getattr(task.request, "gpu_project", None),
     "current": lambda task: current_task.request.get("gpu_project"),
@@ -69,6 +81,8 @@ READERS = {
         [each.name for each in traceback.extract_stack()],
     ],
     "cut": cut_chain,
+    "thread": lambda task: in_a_thread(lambda: len(task.batch_requests)),
+    "passed to threads": report_from_threads,
     "nothing": lambda task: None,
 }
 

@@ -1,6 +1,7 @@
 """A task's result, identity and side effects are its own, whatever shared its batch."""
 
 from contextlib import closing
+from unittest.mock import create_autospec
 
 import pydantic
 import pytest
@@ -92,6 +93,13 @@ def test_batch_requests_has_each_items_request(setup):
     eager = setup.tasks.each.apply(["x"], project="acme")
     assert setup.tasks.each("x") == [None, None]
     assert eager.get() == [eager.id, "acme"]
+
+
+def test_a_helper_thread_is_told_to_have_the_requests_passed_to_it(setup):
+    for error in reading(setup, "thread").values:
+        assert "pass it to the threads that need it" in str(error)
+    assert reading(setup, "passed to threads").values == [["PROGRESS"] * 4] * 4
+    create_autospec(setup.app.tasks["customers.read"])  # which reads every attribute
 
 
 @pytest.mark.parametrize(
