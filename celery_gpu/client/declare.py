@@ -224,7 +224,8 @@ def _each(self: GpuTask[..., Any], model: Any, name: str, arguments: list[list[A
     """What `map`, `starmap` and `chunks` send. As in Celery, each is a direct call."""
     task: Any = self.app.tasks[name]
     chosen = {key: value for key in headers.PLACEMENT if (value := self.request.get(key)) is not None}
-    task.request_stack.push(Context(chosen, headers={**(self.request.headers or {}), **chosen}))
+    fields = dict.fromkeys(headers.PLACEMENT) | chosen
+    task.request_stack.push(Context(fields, headers={**(self.request.headers or {}), **chosen}))
     try:
         return [
             private_copy(task.portable(result, self.request)) for result in task.call_each(model, arguments)

@@ -78,6 +78,8 @@ def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if request.is_eager:  # a worker's request has its headers as attributes
         given = request.headers or {}
         request.update({name: given.get(name) for name in (headers.LANE, headers.MODEL, headers.PROJECT)})
+    for field_name in headers.PLACEMENT:
+        vars(request).setdefault(field_name, None)
     name = (request.headers or {}).get(headers.MODEL) or task.gpu.model
     if _adopted and ":" not in name and find_model(name) is find_model(_adopted):
         name = _adopted

@@ -82,6 +82,8 @@ class Executor:
 
     def finish(self, call: Call) -> None:
         items, task = self.items, self._task
+        for fields in call.requests:
+            fields.setdefault(headers.PROJECT, None)
         if task is None:
             for item in items:
                 item.outcome = (End.UNRECORDED, Failure.of(undeclared("task", call.task)), 0.0)

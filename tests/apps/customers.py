@@ -101,7 +101,7 @@ def each(task, model, words):
         if not request.called_directly:
             task.update_state(request.id, "PROGRESS", word)
             assert task.AsyncResult(request.id).info == word
-    return [[request.id, request.get("gpu_project")] for request in task.batch_requests]
+    return [[request.id, request.gpu_project] for request in task.batch_requests]
 
 
 @batched("conclude")

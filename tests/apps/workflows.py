@@ -33,7 +33,7 @@ def large(device):
 def seen(task, model, before=()):
     """The steps before it, and then this one."""
     flat = [each for step in before for each in ([step] if isinstance(step, str) else step)]
-    return [*flat, f"{model} {task.request.get('gpu_lane')} {task.request.get('gpu_project')}"]
+    return [*flat, f"{model} {task.request.gpu_lane} {task.request.gpu_project}"]
 
 
 step = gpu_task(name="step", model="net:base", bind=True)(seen)

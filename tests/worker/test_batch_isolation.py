@@ -95,6 +95,13 @@ def test_batch_requests_has_each_items_request(setup):
     assert eager.get() == [eager.id, "acme"]
 
 
+def test_the_project_of_a_task_without_one_is_none(setup):
+    each = setup.tasks.each
+    sent = Together(setup, [each.s("a"), each.s("b").set(project="acme")])
+    values = [*sent.values, get(each.delay("c")), *get(each.map("de").delay()), each.apply(["f"]).get()]
+    assert [project for _, project in values] == [None, "acme", None, None, None, None]
+
+
 def test_a_helper_thread_is_told_to_have_the_requests_passed_to_it(setup):
     for error in reading(setup, "thread").values:
         assert "pass it to the threads that need it" in str(error)
