@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from ..compat.canvas import copy_of, replace_steps
+from ..compat.canvas import changed_copy, copy_of, replace_steps
 from ..core import headers
 from ..models.model import GpuModel, resolve_model
 from .choices import CHOICES, EACH, options_of
@@ -55,6 +55,24 @@ def hand_down(whole: Any) -> list[str]:
 
     replace_steps(whole, mark)
     return names
+
+
+def in_place_of(task: Any, replacement: Any) -> Any:
+    """A copy whose steps carry the choices of the running `task`, as if they followed it in a chain."""
+    request = task.request
+    ours = {
+        name: {"value": value, "by": request.id}
+        for name, header in CHOICES.items()
+        if (value := request.get(header)) is not None and not (name == "model" and task.gpu.bare)
+    }
+
+    def mark(step: Any) -> None:
+        inherited = dict(ours)
+        if "model" in ours:
+            inherited["model"] = {**ours["model"], "tasks": [task.name, step.task]}
+        step.options[headers.INHERITED] = inherited | step.options.get(headers.INHERITED, {})
+
+    return changed_copy(replacement, task.app, mark)
 
 
 def _check(app: Any, options: dict[str, Any], names: list[str]) -> None:

@@ -52,21 +52,23 @@ def watch_options(
 
 def replace_steps(whole: Any, change: Callable[[Any], None]) -> None:
     """Put a changed copy in the place of each task's signature, at any depth and in order."""
-
-    def changed(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node if node is None else [changed(each) for each in node]
-        step = copy_of(_canvas.maybe_signature(node, app=whole._app))
-        if members := _members(step):
-            step.kwargs.update({key: changed(step.kwargs[key]) for key in members})
-        else:
-            change(step)
-        return step
-
+    changed = functools.partial(changed_copy, app=whole._app, change=change)
     if isinstance(whole, _canvas.group) and isinstance(whole.tasks, _functional._regen):
         whole.tasks = functional.regen(map(changed, whole.tasks))  # each is sent as its generator gives it
     else:
         whole.kwargs.update({key: changed(whole.kwargs[key]) for key in _members(whole)})
+
+
+def changed_copy(node: Any, app: Any, change: Callable[[Any], None]) -> Any:
+    """A copy of a signature, a canvas or a list of them, with each task's signature changed."""
+    if not isinstance(node, dict):
+        return node if node is None else [changed_copy(each, app, change) for each in node]
+    step = copy_of(_canvas.maybe_signature(node, app=app))
+    if members := _members(step):
+        step.kwargs.update({key: changed_copy(step.kwargs[key], app, change) for key in members})
+    else:
+        change(step)
+    return step
 
 
 def _members(step: Any) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from celery import Celery
+from celery import Celery, signature
 from celery.exceptions import Ignore, Reject
 
 import celery_gpu
@@ -39,6 +39,21 @@ def seen(task, model, before=()):
 step = gpu_task(name="step", model="net:base", bind=True)(seen)
 judge = gpu_task(name="judge", model="net:critic", bind=True)(seen)
 urgent = gpu_task(name="urgent", model=other, lane="realtime", bind=True)(seen)
+
+
+@gpu_task(name="swap", model="net:base", bind=True)
+def swap(task, model, replacement):
+    return task.replace(signature(replacement))
+
+
+@gpu_task(name="swap_in_batch", model="net:base", bind=True, batch_size=4)
+def swap_in_batch(task, model, replacements):
+    return [task.replace(signature(each)) for each in replacements]
+
+
+@gpu_task(name="swap_bare", vram="1MB", bind=True)
+def swap_bare(task, replacement):
+    return task.replace(signature(replacement))
 
 
 @gpu_task(name="bare", vram="1MB")

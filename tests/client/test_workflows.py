@@ -82,6 +82,35 @@ def test_an_inner_canvas_keeps_its_choices_and_a_later_choice_replaces_an_earlie
     assert projects == [f"realtime {name}" for name in ("outer", "inner", "inner", "built", "built")]
 
 
+@pytest.mark.parametrize("name", ["swap", "swap_in_batch"])
+def test_a_replacement_keeps_the_lane_project_and_model_as_a_later_step_would(setup, run, name):
+    w, swap = setup.tasks, getattr(setup.tasks, name)
+    options = {"lane": "interactive", "project": "acme", "model": "net:tuned"}
+    kept = "net:tuned interactive acme"
+    assert run(swap.s(w.step.s()), **options) == [kept]
+    assert run(swap.s(w.step.s())) == ["net:base batch None"]
+    assert run(swap.s(w.step.map([[]])), **options) == [[kept]]
+    assert run(swap.s(group(w.step.s(), w.urgent.s())), **options) == [[kept], ["other interactive acme"]]
+    steps = w.urgent.s() | w.relay.s() | w.judge.s() | w.step.s().set(lane="batch") | w.step.s()
+    assert run(swap.s(steps.set(project="own")), **options) == [
+        "other interactive own",
+        "net:critic interactive own",
+        "net:tuned batch own",
+        "net:tuned interactive own",
+    ]
+    # The steps that follow the replaced task are not part of its replacement.
+    assert run(swap.s(w.step.s() | w.step.s()).set(**options) | w.step.s()) == [
+        kept,
+        kept,
+        "net:base batch None",
+    ]
+
+
+def test_a_task_without_a_model_gives_none_to_its_replacement(setup, run):
+    w = setup.tasks
+    assert run(w.swap_bare.s(w.step.s()), lane="realtime") == ["net:base realtime None"]
+
+
 def test_a_sender_without_the_tasks_code_chooses_for_the_whole_chain(setup):
     with celery_gpu.install(Celery("sender", set_as_current=False)) as sender:
         sender.tasks.clear()
