@@ -1,6 +1,5 @@
 """A runner's life: import the app, load one model, run calls, clean up."""
 
-import faulthandler
 import functools
 import gc
 import logging
@@ -27,6 +26,7 @@ from ..client import direct
 from ..client.batched_task import BatchedTask
 from ..client.plugin import plugin_for
 from ..client.task import GpuTask
+from ..compat.crashes import send_stacks_to
 from ..compat.results import outlast_outages, watch_reads
 from ..compat.tracer import SplitTracer
 from ..core.torch_memory import torch_memory
@@ -72,7 +72,7 @@ class _Channel:
 
 def main(connection: socket.socket, tickets: int, crashes: int) -> None:
     """Ends when the worker closes the socket. A native crash writes its stacks to `crashes`."""
-    faulthandler.enable(crashes)
+    send_stacks_to(crashes)
     channel = _Channel(connection)
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
         cleanup.callback(_flush_output)
@@ -94,7 +94,6 @@ def main(connection: socket.socket, tickets: int, crashes: int) -> None:
             for path in order.reservations:
                 ledger.keep_alive(path)
             _become(app, boot.hostname, order.name)
-            faulthandler.enable(crashes)  # again, since the app may have pointed it at a hidden stderr
             cleanup.callback(prefork.process_destructor, os.getpid(), 0)
             batched = (task for task in app.tasks.values() if isinstance(task, BatchedTask))
             tracers = {task.name: SplitTracer(task, boot.hostname) for task in batched}

@@ -1,7 +1,9 @@
 """Steps that say where they ran, errbacks, and tasks that decide their own ends. The card holds 8 GiB."""
 
 import ctypes
+import faulthandler
 import os
+import sys
 
 from celery import Celery, signature
 from celery.exceptions import Ignore, Reject
@@ -78,6 +80,7 @@ def fail_on_cpu(*args):
 
 @gpu_task(name="crash", model=other, batch_size=4)
 def crash(model, addresses):
+    faulthandler.enable(sys.__stderr__)  # as people do when they hunt for a crash
     return [len(ctypes.string_at(address, 1)) for address in addresses]
 
 
