@@ -10,11 +10,12 @@ from typing import Any
 
 import celery
 from celery import _state, states
+from celery.app.task import Context
 from celery.utils import functional
 
 from ..core.to_builtin import private_copy
 from ..errors import BatchError
-from .batch_request import BatchRequest
+from .batch_request import BatchRequest, SplitBatch
 from .task import GpuTask, calls
 
 _OUTCOMES = states.READY_STATES | {states.RETRY, states.REJECTED, states.IGNORED}
@@ -108,13 +109,26 @@ class BatchedTask[**P, R](GpuTask[P, R]):
         return _unless_error(*self.call_batch(model, [self.request], [item], rest, shared))
 
     def call_each(self, model: Any, arguments: list[list[Any]]) -> Iterator[Any]:
+        fields, positions = vars(self.request), itertools.count()
+        whole = fields.get("parent_id")  # the map's own id
         for _, alike in itertools.groupby(arguments, key=lambda args: repr(args[1:])):
             for part in functional.chunks(alike, self.gpu.batch_size or 1):
-                parts = [self.split_item(*self.validated(args, {})) for args in part]
-                items, requests = [item for item, *_ in parts], [self.request] * len(part)
-                results = self.call_batch(model, requests, items, *parts[0][1:])
-                for args, result in zip(part, map(_unless_error, results), strict=True):
-                    yield self._through_pydantic(args, {}, lambda *_, result=result: result)
+                requests = [Context(fields, id=whole and f"{whole}.{next(positions)}") for _ in part]
+                yield from self._call_part(model, requests, part)
+
+    def _call_part(self, model: Any, requests: list[Any], part: list[list[Any]]) -> Iterator[Any]:
+        # Copies, since the function may change them before it asks for a split.
+        parts = [self.split_item(*self.validated(args, {})) for args in private_copy(part)]
+        try:
+            results = self.call_batch(model, requests, [item for item, *_ in parts], *parts[0][1:])
+        except SplitBatch:
+            if len(part) == 1:  # it is meant for a batch that this map was called from
+                raise
+            for request, args in zip(requests, part, strict=True):
+                yield from self._call_part(model, [request], [args])
+        else:
+            for args, result in zip(part, map(_unless_error, results), strict=True):
+                yield self._through_pydantic(args, {}, lambda *_, result=result: result)
 
     def call_batch(
         self,
@@ -129,6 +143,7 @@ class BatchedTask[**P, R](GpuTask[P, R]):
         request = BatchRequest(requests) if count > 1 else requests[0]
         check = request.check if count > 1 else lambda: None
         raised: list[Exception] = []
+        before = [(each.__dict__, each.__dict__.copy()) for each in requests] if count > 1 else ()
 
         def run(*args: Any, **kwargs: Any) -> list[Any]:
             """What can go wrong does so in here, where a transaction around it sees that."""
@@ -152,6 +167,11 @@ class BatchedTask[**P, R](GpuTask[P, R]):
             if raised and _length(returned) != count:  # it handled the error, but has no result for each item
                 raise raised[-1]
             return self._one_each(returned, count)
+        except Exception:
+            for fields, saved in before:  # its items run again, as if this call had never been made
+                fields.clear()
+                fields.update(saved)
+            raise
         finally:
             raised.clear()  # a traceback keeps tensors allocated
 

@@ -225,7 +225,9 @@ def _each(self: GpuTask[..., Any], model: Any, name: str, arguments: list[list[A
     task: Any = self.app.tasks[name]
     chosen = {key: value for key in headers.PLACEMENT if (value := self.request.get(key)) is not None}
     fields = dict.fromkeys(headers.PLACEMENT) | chosen
-    task.request_stack.push(Context(fields, headers={**(self.request.headers or {}), **chosen}))
+    task.request_stack.push(
+        Context(fields, parent_id=self.request.id, headers={**(self.request.headers or {}), **chosen})
+    )
     try:
         return [
             private_copy(task.portable(result, self.request)) for result in task.call_each(model, arguments)

@@ -104,6 +104,20 @@ def each(task, model, words):
     return [[request.id, request.gpu_project] for request in task.batch_requests]
 
 
+@batched("scribble")
+def scribble(task, model, words):
+    note("batch", words=words)
+    found = [
+        [request.get("mark"), request.get("shared"), bool(request.chain)] for request in task.batch_requests
+    ]
+    if "bad" in words:
+        task.request.shared = "by a call that failed"
+        for request in task.batch_requests:
+            request.mark, request.chain = "by a call that failed", None
+        raise ValueError("bad")
+    return found
+
+
 @batched("conclude")
 def conclude(task, model, words, state):
     note("batch", words=words, states=[task.AsyncResult(each.id).state for each in task.batch_requests])

@@ -95,6 +95,22 @@ def test_batch_requests_has_each_items_request(setup):
     assert eager.get() == [eager.id, "acme"]
 
 
+def test_each_item_of_a_map_has_an_id_of_its_own(setup):
+    tasks = setup.tasks
+    for run in (lambda whole: whole.delay(), lambda whole: whole.apply()):
+        mapped = run(tasks.each.map(range(10)))
+        assert [each for each, _ in get(mapped)] == [f"{mapped.id}.{position}" for position in range(10)]
+        split = run(tasks.read.starmap([("a", "id"), ("b", "id")]))
+        assert get(split) == [f"{split.id}.0", f"{split.id}.1"]
+
+
+def test_a_split_undoes_what_the_function_set_on_the_requests(setup):
+    scribble = setup.tasks.scribble
+    sent = Together(setup, [scribble.s("a") | setup.tasks.child.s(), scribble.s("bad")])
+    wait_until(lambda: notes("child", word=[None, None, True]))
+    assert sent.batches[:2] == [["a", "bad"], ["a"]]
+
+
 def test_the_project_of_a_task_without_one_is_none(setup):
     each = setup.tasks.each
     sent = Together(setup, [each.s("a"), each.s("b").set(project="acme")])
