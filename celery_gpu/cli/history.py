@@ -197,7 +197,7 @@ def _print_totals(answer: dict[str, Any], by: Sequence[str], noun: str) -> None:
             **{name.title(): "(none)" if group[name] is None else group[name] for name in by},
             f"{noun.title()}s": f"{group['count']:,}",
             "Failures": f"{group['failures']:,}",
-            **({"Crashed": f"{group['crashed']:,}"} if noun == "attempt" else {}),
+            "Crashed": f"{group['crashed']:,}",
             "Seconds": f"{group['seconds']:,.2f}",
             "GPU seconds": f"{group['gpu_seconds']:,.2f}",
         }

@@ -34,7 +34,7 @@ def ask(database: Database, question: Question) -> dict[str, Any]:
             *keys,
             sa.func.count().label("count"),
             sa.func.count(sa.case((columns.state == "FAILURE", 1))).label("failures"),
-            sa.func.count(sa.case((columns.state == "CRASHED", 1))).label("crashed"),
+            sa.func.count(sa.case((_crashed(table), 1))).label("crashed"),
             sa.func.sum(columns.seconds).label("seconds"),
             sa.func.sum(columns.gpu_seconds).label("gpu_seconds"),
         )
@@ -58,6 +58,20 @@ def count_before(database: Database, before: float) -> dict[str, int]:
         }
 
 
+def _crashed(table: sa.Table) -> sa.ColumnElement[bool]:
+    """A crash that ends a task or a load has the state of that end, so only the worker's words tell."""
+    state, error = table.c.state, table.c.error
+    if table is tables.loads:  # a loader's own error starts with its type
+        return (state == "FAILURE") & error.like("The runner of % ended while loading it: %")
+    # By its own model, since a task that waits for another gets that one's error.
+    lost = "The runner of " + table.c.model + " ended during this task: %"
+    return sa.or_(
+        state == "CRASHED",
+        (state == "FAILURE") & (error.like("WorkerLostError: " + lost) | error.like("ServerLost: %")),
+        (state == "RETRY") & error.like(lost),
+    )
+
+
 def _tests(table: sa.Table, question: Question, sqlite: bool) -> list[sa.ColumnElement[bool]]:
     tests = [
         sa.or_(*(_matches(table.c[name], value, sqlite) for value in values))
@@ -76,7 +90,7 @@ def _matches(column: sa.Column[Any], value: str, sqlite: bool) -> sa.ColumnEleme
     if not value:
         return column.is_(None)
     if column.name == "state":
-        return column == value
+        return _crashed(column.table) if value == "CRASHED" else column == value
     text = value.replace("/", "//").replace("%", "/%").replace("_", "/_")
     others = {"model": [f"{text}:%"], "task": [f"%.{text}"], "worker": [f"{text}@%", f"%@{text}"]}
     patterns = [f"{text}%"] if column.name == "task_id" else [text, *others.get(column.name, [])]

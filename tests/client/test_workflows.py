@@ -199,4 +199,4 @@ def test_a_crash_shows_its_stack_and_is_counted_everywhere(setup):
         return json.loads(setup.celery("gpu", "history", "--task", "crash", "--json").stdout)["total"]
 
     wait_until(lambda: total()["count"] == 3)
-    assert (total()["crashed"], total()["failures"]) == (2, 1)
+    assert (total()["crashed"], total()["failures"]) == (3, 1)

@@ -186,3 +186,20 @@ def test_a_full_disk_fails_no_task_and_is_reported(launch):
     setup.worker.wait_for_log("their history is kept in memory")
     writer.rlimit(psutil.RLIMIT_FSIZE, limits)
     assert len(written(file_of(setup), 6)) == 6
+
+
+def test_crashes_that_end_a_task_or_a_load_count_as_crashes_and_as_failures(launch):
+    setup = launch(APP, "-Q", "batch", env=ON | {"CELERY_GPU_MAX_CRASHES": "1"})
+    tasks = setup.tasks
+    all_of([tasks.end_once.delay(), tasks.pass_on.delay(), tasks.do.apply_async(model="fatal")])
+    written(file_of(setup), 3)
+
+    def total(*words):
+        line = setup.celery("gpu", "history", *words).stdout.splitlines()[-1]
+        return [int(figure) for figure in line.split()[1:4]]  # all, failures and crashes
+
+    assert total() == [3, 3, 1]
+    loads, failures, crashes = total("--loads", "--model", "fatal")
+    assert loads == failures == crashes > 0
+    assert total("--loads", "--model", "small")[1:] == [0, 0]
+    assert [row["task"] for row in rows_at(file_of(setup), state="CRASHED")] == ["end_once"]
