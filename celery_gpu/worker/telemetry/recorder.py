@@ -69,7 +69,9 @@ class Recorder:
                 started = ended
         else:
             resident, ticket, size, started, ended = None, -1, 0, None, time.monotonic()
-        if error:
+        if error.removeprefix("WorkerLostError: ").startswith("The runner of "):
+            error = brief(error)  # the worker's own words, by which the history knows a crash
+        elif error:
             error = without_arguments(error, (job.args, job.kwargs)) if self._history else ""
         project = request.get(headers.PROJECT)
         self._attempts.append(
