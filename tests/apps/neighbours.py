@@ -2,7 +2,8 @@
 
 import os
 
-from celery import Celery, group
+from celery import Celery, group, signals
+from celery.worker.request import Request
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
@@ -98,3 +99,27 @@ def touchy(device):
 @gpu_task(name="beside", model="tiny")
 def beside(model):
     note("beside")
+
+
+def handler(signal):
+    def slow(request=None, args=None, **_):
+        if list(request.args if request else args) == [signal.name]:
+            slowly(signal.name, None)
+
+    signal.connect(slow, weak=False)
+
+
+for each in (signals.task_received, signals.task_revoked, signals.task_failure):
+    handler(each)
+
+
+class SlowRequest(Request):
+    def on_success(self, outcome, **options):
+        slowly(self.args[0], None)
+        return super().on_success(outcome, **options)
+
+
+@gpu_task(name="handled", model="other", Request=SlowRequest, time_limit=1)
+def handled(model, step):
+    if step == "task_failure":
+        wait_at("never")

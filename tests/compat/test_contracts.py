@@ -27,6 +27,7 @@ from celery.worker.request import Request
 from kombu import Connection, Message
 
 from celery_gpu.compat.tracer import SplitTracer
+from celery_gpu.compat.worker import revocation_of
 from celery_gpu.local import LocalRedis
 
 
@@ -136,7 +137,7 @@ def test_the_bootsteps_and_hooks_that_the_plugin_joins_exist(app):
 
 
 def test_the_workers_state_lists_requests_and_its_shutdown(divide):
-    """worker/messages.py, worker/engine.py, worker/steps.py."""
+    """worker/io/tasks.py, worker/engine.py, worker/steps.py."""
     assert {"should_stop", "should_terminate", "revoked"} <= vars(state).keys()
     assert isinstance(state.active_requests, weakref.WeakSet)
     request = request_for(divide)
@@ -148,7 +149,7 @@ def test_the_workers_state_lists_requests_and_its_shutdown(divide):
 
 
 def test_a_request_is_driven_by_a_pools_callbacks_and_acks_through_one_method(divide):
-    """worker/job.py, worker/messages.py, worker/recovery.py."""
+    """compat/worker.py, worker/io/request.py, worker/io/tasks.py."""
     assert parameters(Request.on_accepted) == ["self", "pid", "time_accepted"]
     assert parameters(Request.on_timeout) == ["self", "soft", "timeout"]
     assert parameters(Request._announce_revoked)[:5] == ["self", "reason", "terminated", "signum", "expired"]
@@ -167,8 +168,18 @@ def test_a_request_is_driven_by_a_pools_callbacks_and_acks_through_one_method(di
     request.acknowledge.assert_called_once_with()
 
 
+def test_a_revocation_can_be_found_without_being_announced(divide):
+    """compat/worker.py."""
+    assert revocation_of(request_for(divide)) is None
+    request = request_for(divide, expires="2001-01-01T00:00:00Z")
+    request.acknowledge = Mock()
+    assert revocation_of(request) == ("expired", False, None, True)
+    request.acknowledge.assert_not_called()
+    state.revoked.discard(request.id)
+
+
 def test_older_message_protocols_convert_to_the_current_one():
-    """worker/job.py."""
+    """worker/io/request.py."""
     message = SimpleNamespace(headers={"task": "t"})
     for convert in (strategy.proto1_to_proto2, strategy.hybrid_to_proto2):
         (args, kwargs, embed), fields, *_ = convert(
@@ -178,7 +189,7 @@ def test_older_message_protocols_convert_to_the_current_one():
 
 
 def test_a_body_that_cannot_be_decompressed_is_reported_in_errors():
-    """worker/job.py."""
+    """worker/io/request.py."""
     message = Message(b"no", headers={"compression": "application/x-gzip"})
     assert isinstance(message.errors[0][1], Exception)
 
@@ -240,7 +251,7 @@ def test_errbacks_and_canvases_go_through_the_methods_that_are_patched(app, divi
 
 
 def test_a_process_is_set_up_as_a_pool_child_is(app, divide):
-    """runner/process.py, runner/locate.py, worker/messages.py."""
+    """runner/process.py, runner/locate.py, worker/io/tasks.py."""
     assert parameters(prefork.process_initializer) == ["app", "hostname"]
     assert parameters(prefork.process_destructor) == ["pid", "exitcode"]
     assert "task.__trace__ = build_tracer(" in inspect.getsource(prefork.process_initializer)

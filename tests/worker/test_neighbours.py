@@ -66,6 +66,24 @@ def test_a_slow_lookup_holds_up_only_its_own_model(setup, what, model):
     assert get(slow) == model.rpartition(":")[2]
 
 
+@pytest.mark.parametrize(
+    ("step", "state"),
+    [
+        ("task_received", "SUCCESS"),
+        ("on_success", "SUCCESS"),
+        ("task_revoked", "REVOKED"),
+        ("task_failure", "FAILURE"),
+    ],
+)
+def test_a_slow_handler_in_the_worker_holds_up_only_its_own_model(setup, step, state):
+    flag(f"slow-{step}").touch()
+    slow = setup.tasks.handled.apply_async([step], expires=-1 if step == "task_revoked" else None)
+    wait_until(lambda: notes("slow", what=step))
+    assert get(ask(setup, "tiny")) == "tiny"
+    flag(step).touch()
+    wait_until(lambda: slow.state == state)
+
+
 def test_a_start_that_needs_quiet_fetches_first_lets_the_top_lane_through_and_then_tries_alone(setup):
     beside = setup.tasks.beside
     flag("slow-fetch").touch()

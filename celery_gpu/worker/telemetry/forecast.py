@@ -17,7 +17,7 @@ from ..simulated.broker import Message
 from ..simulated.world import World
 
 _MOST_QUEUES = 16
-_MOST_MESSAGES = 8  # for each queue; in a longer one, each stands for several tasks
+_MOST_MESSAGES = 128  # shared among the queues; beyond that, each stands for several tasks
 _GUESSES = (0.5, 3.0)  # for times that were never measured. If the answer depends on which, there is none
 _MOST_STEPS = 10_000
 
@@ -27,6 +27,7 @@ class _Copy:
     model: str
     devices: list[str]
     loading_for: float | None
+    ready_for: float
     work: list[
         tuple[QueueKey, float | None]
     ]  # its claimed and running tasks, with the time that each has left
@@ -70,7 +71,9 @@ class Forecast:
             work = [(queue, seconds if seconds < math.inf else None) for queue, seconds in left]
             work += [(each.claimed.key, self._runs[each.name])] if each.claimed else []
             loading_for = None if each.ready else now - each.since
-            self._copies.append(_Copy(each.name, [on.label for on in each.devices], loading_for, work))
+            self._copies.append(
+                _Copy(each.name, [on.label for on in each.devices], loading_for, now - each.ready_at, work)
+            )
 
     def play(self) -> tuple[float | None, float | None]:
         """The seconds until the queue's first task starts, and the tasks a second from then on."""
@@ -100,13 +103,19 @@ class Forecast:
             while copy.loading_for is None and worker.core.residents.having("loading") and clock.step():
                 pass
         began = clock.now
+        ages = {(each.model, each.devices[0]): each.ready_for for each in self._copies}
+        for resident in worker.core.residents.having("idle"):
+            resident.ready_at = began - ages.get((resident.name, resident.device.label), 0.0)
         for queue, seconds in (each for copy in self._copies for each in copy.work):
             world.broker.send(Message(queue, guess if seconds is None else seconds))
         clock.run_until(began + 0.005)  # they start before what waits
         for queue, (depth, waited) in self._queues.items():
             run = self._runs[queue.model] or guess
             tasks = self._ahead if queue == self._key else depth
-            count = min(math.ceil(tasks), _MOST_MESSAGES * self._models[queue.model].concurrency)
+            count = min(
+                math.ceil(tasks),
+                max(_MOST_MESSAGES // len(self._queues), self._models[queue.model].concurrency),
+            )
             messages = [Message(queue, run * tasks / count) for _ in range(count)]
             if queue == self._key:
                 watched = messages = [*messages, Message(queue, run)]

@@ -1,0 +1,94 @@
+"""Single situations, played through a whole core."""
+
+import pytest
+
+from celery_gpu.models.model import no_model
+from celery_gpu.scheduling import QueueKey
+from celery_gpu.units import GIB
+from celery_gpu.worker.core import events
+from celery_gpu.worker.telemetry.forecast import Forecast
+
+from .bench import Bench, Job
+
+
+def one_worker(*cards, **models):
+    bench = Bench()
+    devices = [bench.device(gib) for gib in cards]
+    for name, options in models.items():
+        bench.model(name, **options)
+    return bench, bench.add_worker(devices, alone=False)
+
+
+def finish(bench, *jobs):
+    bench.run(lambda: all(job.outcome for job in jobs))
+
+
+def test_a_locked_ledger_holds_up_loads_but_not_resident_models():
+    bench, _ = one_worker(24, warm={"gib": 4}, cold={"gib": 4})
+    finish(bench, bench.send("batch.warm"))
+    bench.lock_ledger(bench.devices[0], 2.0)
+    began, cold, warm = (
+        bench.clock.now,
+        bench.send("realtime.cold"),
+        bench.send("realtime.warm", at=bench.clock.now + 1),
+    )
+    finish(bench, cold, warm)
+    assert warm.started - began == pytest.approx(1.0, abs=0.005)
+    assert cold.started - began > 2.0
+
+
+def test_a_task_that_another_waits_for_passes_a_waiter_that_needs_the_parents_memory():
+    bare = {"gib": 20, "cache": False, "loader": no_model}
+    bench, _ = one_worker(24, parent={"gib": 20}, leaf={"gib": 1}, big=bare)
+    parents = [bench.send("batch.parent", child=Job(QueueKey("batch", "leaf"), 1.0)) for _ in range(30)]
+    bench.run(lambda: bench.blocked)
+    big = bench.send("realtime.big")
+    finish(bench, big, *parents)
+    assert big.started < parents[3].started
+    assert bench.clock.now < 100
+
+
+def test_the_bench_notices_a_lost_task():
+    bench, worker = one_worker(24, a={"gib": 4})
+    bench.send("batch.a")
+    bench.run(lambda: worker.core.residents)
+    next(iter(worker.core.residents)).claimed = None
+    with pytest.raises(AssertionError, match="lost"):
+        bench.run()
+
+
+def forecast(worker, queue, ahead):
+    worker.report(events.Refresh())
+    worker.driver.settle()
+    start_in, per_second = Forecast(worker.core, {}, QueueKey(*queue.split(".")), ahead).play()
+    return start_in and start_in + (ahead and ahead / per_second)
+
+
+@pytest.mark.parametrize("cards", [[24], [48], [24, 24]])
+@pytest.mark.parametrize("lane", ["realtime", "interactive", "batch"])
+@pytest.mark.parametrize("ahead", [0, 3, 20])
+def test_the_expected_start_is_close_to_the_real_one(cards, lane, ahead):
+    bench, worker = one_worker(*cards, a={"gib": 16, "load": 2}, b={"gib": 16, "load": 2})
+    for queue in ["batch.b"] * 3 + ["batch.a"] * 3:
+        finish(bench, bench.send(queue, 0.5))
+    for _ in range(8):
+        bench.send("interactive.a", 0.5)
+    bench.clock.run_until(bench.clock.now + 0.2)
+    *_, job = [bench.send(f"{lane}.b", 0.5) for _ in range(ahead + 2)]
+    bench.clock.run_until(began := bench.clock.now + 0.01)
+    expected = forecast(worker, f"{lane}.b", bench.broker.queues[job.key].index(job))
+    finish(bench, job)
+    assert expected == pytest.approx(job.started - began, rel=0.25, abs=0.3)
+
+
+def test_there_is_no_expected_start_behind_a_task_of_unknown_length_or_foreign_memory():
+    bench, worker = one_worker(24, a={"gib": 4}, b={"gib": 4}, big={"gib": 12})
+    finish(bench, bench.send("batch.big"), bench.send("batch.b"))
+    bench.steer(worker, "unload", "big")
+    unknown = bench.send("batch.a", 1000)
+    bench.run(lambda: unknown.runs)
+    bench.take_memory(bench.devices[0], 15 * GIB, 1000)
+    for queue in ("batch.b", "realtime.big"):
+        bench.send(queue)
+    bench.clock.run_until(bench.clock.now + 0.3)
+    assert (forecast(worker, "batch.b", 0), forecast(worker, "realtime.big", 0)) == (None, None)
