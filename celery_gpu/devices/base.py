@@ -45,6 +45,7 @@ class Device(ABC):
     index: int | None = None  # the number in its label
     compute_capability: tuple[int, int] | None = None
     combinable: bool = True  # whether one process can use it together with other devices
+    one_process: bool = False  # whether only one process at a time can use it
     unified: bool = False  # whether it and the other kind of device, CPU or GPU, share the host's RAM
 
     @abstractmethod

@@ -176,6 +176,7 @@ def _device(which: int | mig.Instance) -> Device:
         env={selection.VISIBLE: uuid, **no_preallocation()},
         index=index,
         compute_capability=_compute_capability(card),
+        one_process=_takes_one_process(card),
         unified=not memory,
     )
     return device if isinstance(which, int) else replace(device, uuid=which.memory, combinable=False)
@@ -188,6 +189,16 @@ def _compute_capability(handle: Any) -> tuple[int, int] | None:
     except nvml.NVMLError:
         return None
     return major, minor
+
+
+def _takes_one_process(handle: Any) -> bool:
+    """Under MPS, that one process is its server, which takes any number of clients."""
+    nvml, mps = _nvml(), Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")
+    try:
+        exclusive: bool = nvml.nvmlDeviceGetComputeMode(handle) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    except nvml.NVMLError:
+        return False
+    return exclusive and not mps.exists()
 
 
 def _memory(handle: Any) -> Any:

@@ -2,7 +2,7 @@
 
 <folder>/<index>/total     the card's size in bytes
                  memory/   one empty file per allocation, named <pid>.<token>.<bytes>
-                 name, capability, peak, out_of_memory, fault, hide_processes, utilization
+                 name, capability, peak, out_of_memory, fault, hide_processes, one_process, utilization
 """
 
 import fcntl
@@ -111,6 +111,8 @@ class Card:
         with (self.folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             total, used = self.total, self.used
+            if self.one_process and self.by_pid.keys() - {os.getpid()}:
+                raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
             if used + size > total:
                 self._write("out_of_memory", self.out_of_memory_count + 1)
                 raise OutOfMemoryError(
@@ -131,6 +133,14 @@ class Card:
     def hide_processes(self, hidden: bool = True) -> None:
         """Report no per-process figures, as drivers do in containers and on WSL."""
         self._write("hide_processes", "yes" if hidden else "")
+
+    @property
+    def one_process(self) -> bool:
+        return bool(self._read("one_process"))
+
+    def set_exclusive_process(self) -> None:
+        """Let only one process at a time hold memory. Workers see this when they start."""
+        self._write("one_process", "yes")
 
     def set_utilization(self, percent: int) -> None:
         self._write("utilization", percent)
@@ -210,6 +220,7 @@ def devices(folder: Path) -> list[Device]:
             vendor="simulated",
             index=card.index,
             compute_capability=card.compute_capability,
+            one_process=card.one_process,
             card=card,
         )
         for card in cards

@@ -20,9 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigurationError, DeviceError
+from ..errors import ConfigurationError, DeviceError, GpuError
 
 MUTEX_SECONDS = 3.0
+RESTORE_EVERY = 0.25  # how soon a file that something has deleted is written anew
+RESTORE_SECONDS = 2.0  # how long the others wait for that
 # Not TMPDIR, XDG_RUNTIME_DIR or HOME, which differ between one user's services and shells.
 DEFAULT_PARENT = Path("/tmp")
 
@@ -46,6 +48,8 @@ WAITER = Kind(".waiter", fcntl.LOCK_EX, fcntl.LOCK_SH)  # probed without the mut
 
 _slots: set[LockedFile] = set()
 _guards: dict[Path, int] = {}
+_changing = threading.RLock()  # of a file's descriptor
+_restorer: threading.Thread | None = None
 
 
 class LockedFile:
@@ -54,7 +58,7 @@ class LockedFile:
     def __init__(self, page: DeviceFolder, kind: Kind, record: dict[str, Any]) -> None:
         self.page, self._kind, self.record = page, kind, record
         self._open()
-        _slots.add(self)
+        _keep_restored(self)
 
     def _open(self) -> None:
         for number in itertools.count():
@@ -79,26 +83,58 @@ class LockedFile:
 
     def write(self, record: dict[str, Any]) -> None:
         self.record = record
-        if self in _slots:
-            os.pwrite(self.fd, _encode(record), 0)
+        with _changing, suppress(OSError):  # on a full disk, the earlier record stands
+            if self in _slots:
+                os.pwrite(self.fd, _encode(record), 0)
+
+    @property
+    def is_deleted(self) -> bool:
+        with _changing:
+            return self in _slots and not os.fstat(self.fd).st_nlink
 
     def restore(self) -> None:
-        """Write the file anew if something has deleted it."""
-        with suppress(OSError):
-            if not os.fstat(deleted := self.fd).st_nlink:
+        with _changing, suppress(OSError):
+            if self.is_deleted:
+                deleted = self.fd
                 self._open()
                 os.close(deleted)
 
     def close(self) -> None:
-        if self in _slots:
-            _slots.remove(self)
-            os.ftruncate(self.fd, 0)
-            fcntl.flock(self.fd, fcntl.LOCK_UN)  # a command may have inherited the descriptor
-            os.close(self.fd)
+        with _changing:
+            if self in _slots:
+                _slots.remove(self)
+                os.ftruncate(self.fd, 0)
+                fcntl.flock(self.fd, fcntl.LOCK_UN)  # a command may have inherited the descriptor
+                os.close(self.fd)
+
+
+def _keep_restored(slot: LockedFile) -> None:
+    global _restorer
+    with _changing:
+        _slots.add(slot)
+        if not _restorer:
+            _restorer = threading.Thread(target=_restore, name="gpu-ledger", daemon=True)
+            _restorer.start()
+
+
+def _restore() -> None:
+    global _restorer
+    while True:
+        time.sleep(RESTORE_EVERY)
+        with _changing:
+            if not _slots:
+                _restorer = None
+                return
+            pages = {slot.page for slot in _slots if slot.is_deleted}
+        for page in pages:
+            with suppress(GpuError), page.locked():
+                pass
 
 
 def _disown() -> None:
     """A forked child must neither keep its parent's files alive nor release them."""
+    global _changing, _restorer
+    _changing, _restorer = threading.RLock(), None
     while _slots:
         os.close(_slots.pop().fd)
 
@@ -114,8 +150,11 @@ class DeviceFolder:
         self.folder = (root or DEFAULT_PARENT / f"celery-gpu-{os.getuid()}") / name
         self._busy_since: float | None = None
         self._holder = 0  # the thread that has the mutex
+        self._seen: set[tuple[str, int]] = set()  # its files, with their inodes
+        self._whole_at = 0.0
         try:
             os.close(self._open_mutex())
+            self.is_whole()
         except OSError as error:
             raise ConfigurationError(self._unusable(error)) from error
 
@@ -151,6 +190,14 @@ class DeviceFolder:
                 os.close(fd)
         except OSError as error:
             raise DeviceError(self._unusable(error)) from error
+
+    def is_whole(self) -> bool:
+        """False for a moment after files were deleted, in which their owners write them anew."""
+        with os.scandir(self.folder) as found:
+            seen, self._seen = self._seen, {(each.name, each.inode()) for each in found}
+        if not seen <= self._seen:
+            self._whole_at = time.monotonic() + RESTORE_SECONDS
+        return time.monotonic() >= self._whole_at
 
     def records(self, kind: Kind) -> Iterator[dict[str, Any]]:
         """What the live files of this kind say."""
@@ -217,7 +264,8 @@ class DeviceFolder:
 
 def keep_alive(path: str) -> None:
     """Keep a reservation counted until this process ends, even if its maker dies first."""
-    fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+    with suppress(FileNotFoundError):  # something has deleted it, and its maker writes another
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def _keep_private(folder: Path) -> None:

@@ -58,6 +58,7 @@ class Ledger:
 
     def usage(self) -> Usage:
         with self.page.locked():
+            self.page.is_whole()  # which notes the files that there are
             return self._usage()
 
     def reserve(
@@ -120,6 +121,8 @@ def admit(
     with ExitStack() as locks, ExitStack() as undo:
         for ledger in sorted(ledgers, key=lambda ledger: ledger.device.uuid):  # one order for everybody
             locks.enter_context(ledger.page.locked())
+        if not all(ledger.page.is_whole() for ledger in ledgers):
+            return None
         usages = {ledger: ledger._usage() for ledger in ledgers}
         if any(place.size > each.available(replace(place, budget=on.budget)) for on, each in usages.items()):
             return None

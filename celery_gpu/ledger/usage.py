@@ -113,6 +113,9 @@ def usage_of(
     lineage: Lineage,
     now: float,
 ) -> Usage:
+    if device.one_process:
+        entries = [replace(entry, exclusive=True) for entry in entries]
+        reading = replace(reading, free=0) if reading.computing and not entries else reading
     measured = by_holder(reading, entries, lineage)
     groups: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):

@@ -86,7 +86,7 @@ class Outbox:
         self._writer_for: dict[str, _Writer | None] = {}  # by task
         self._lock = threading.RLock()
         self._holding = threading.Event()
-        self._held_since = self._measured_at = 0.0
+        self._held_since = self._measured_at = self._room = 0.0
         self._flusher: threading.Thread | None = None
 
     def expect(self, task: Any, request: Any) -> None:
@@ -127,7 +127,7 @@ class Outbox:
     def add(self, call: Call, started: float, outcomes: list[Outcome]) -> None:
         now = time.monotonic()
         with self._lock:
-            calls = self._report.calls
+            calls, self._room = self._report.calls, call.room
             calls.append((call.ticket, started, now, outcomes))
             if call.report or self.context_corrupt or outcomes[0][0] is not End.SUCCEEDED:
                 self.flush()
@@ -147,7 +147,7 @@ class Outbox:
                 writer.write()
             for _, started, ended, _ in report.calls[-1:]:
                 if ended - self._measured_at > _MEASURE_EVERY or ended - started > _LONGEST_HOLD:
-                    self._measured_at, report.memory = ended, torch_memory()
+                    self._measured_at, report.memory = ended, torch_memory(self._room)
             report.context_corrupt = self.context_corrupt and threading.current_thread() is not self._flusher
             self._report = Report()
             self._holding.clear()

@@ -108,7 +108,7 @@ def main(connection: socket.socket, tickets: int, crashes: int) -> None:
         threaded = hosted or get_model(order.name).concurrency > 1
         used = psutil.Process().memory_info()
         host_memory = used.rss - getattr(used, "shared", 0)
-        loaded = Loaded(os.getpid(), host_memory, torch_memory(), learnt, threaded, hosted)
+        loaded = Loaded(os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted)
         channel.send(loaded)
         new_executor = functools.partial(Executor, app, model, outbox, tracers)
         if threaded:

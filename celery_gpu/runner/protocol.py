@@ -7,6 +7,7 @@ and after a crash knows what had, with no help from the runner.
 
 import enum
 import io
+import math
 import pickle
 import struct
 import sys
@@ -68,6 +69,7 @@ class Call(NamedTuple):
     task: str
     requests: list[dict[str, Any]]
     report: bool  # the last of those sent together
+    room: float = math.inf  # what PyTorch may go on holding afterwards
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now
     roomy = device.needs(model) <= device.free and not model.spec.exclusive
     if roomy:
         short = f"{name} waits to load on {where}"
-        short += ", whose host has no RAM for another runner" if device.crowded else ""
+        short += f", {device.crowded}" if device.crowded else ""
 
     room = make_room(state, device, model, queue, rank, now)
     if room is None:

@@ -62,8 +62,8 @@ class Scheduler:
                 own.add(seconds)
                 typical.add(seconds)
 
-    def set_outside(self, device: str, outside: int, *, crowded: bool = False) -> None:
-        """`outside` is held by others, and `crowded` means that there is no RAM for a further runner."""
+    def set_outside(self, device: str, outside: int, *, crowded: str = "") -> None:
+        """`outside` is held by others, and `crowded` says why it can take no further runner."""
         known = self._state.devices[device]
         if (known.outside, known.crowded) != (outside, crowded):
             known.outside, known.crowded = outside, crowded

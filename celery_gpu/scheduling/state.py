@@ -144,7 +144,7 @@ class Device(Schedule):
     capacity: int
     context: int
     outside: int = 0  # held by anything that is not in its schedule
-    crowded: bool = False
+    crowded: str = ""  # why a further resident needs another to leave, whatever their sizes
     barred: dict[str, str] = field(default_factory=dict)
     warm_after: float = -math.inf
     warmed_for: int = -1  # the state's `news` when warming was last considered

@@ -105,6 +105,7 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, card *c) {
     return NOT_FOUND;
 }
 
+int nvmlDeviceGetComputeMode(card c, int *mode) { *mode = 3 * is_set(c, "one_process"); return OK; }
 int nvmlDeviceGetMigMode(card c, unsigned *now, unsigned *next) { return (*now = *next = is_set(c, "mig")) ? OK : NOT_SUPPORTED; }
 int nvmlDeviceGetMaxMigDeviceCount(card c, unsigned *n) { *n = SLOTS; return OK; }
 int nvmlDeviceGetGpuInstanceId(card c, unsigned *id) { *id = number(c, "gpu_instance"); return OK; }

@@ -219,3 +219,11 @@ def test_a_card_without_the_drivers_library_stops_the_worker(no_driver):
     nvidia._CONTROL_DEVICE.touch()
     with pytest.raises(DeviceError, match="NVIDIA_DRIVER_CAPABILITIES"):
         labels()
+
+
+def test_exclusive_process_mode_is_seen_unless_mps_shares_the_card(cards, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    cards[1].set_exclusive_process()
+    assert [each.one_process for each in discover("0,1", lanes_named=False)] == [False, True]
+    (tmp_path / "control").touch()
+    assert not discover("1", lanes_named=False)[0].one_process

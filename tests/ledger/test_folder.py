@@ -100,6 +100,17 @@ def test_a_deleted_folder_is_written_anew_by_those_who_hold_reservations(host):
     assert card.usage().room == 8 * GIB
 
 
+@pytest.mark.parametrize("what", ["*", "*/*.entry"])
+def test_a_block_keeps_its_memory_when_its_files_are_deleted(host, spawn, what):
+    _, [card] = host("8GB")
+    assert said(spawn("with celery_gpu.reserve(vram='6GB'): stay()")) == "ready"
+    assert card.reserve(6 * GIB, "newcomer") is None
+    for path in card.page.folder.parent.glob(what):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert card.reserve(6 * GIB, "newcomer") is None
+    wait_until(lambda: card.usage().room == 2 * GIB)
+
+
 def test_the_default_folder_is_private_ignores_tmpdir_and_is_locked_against_cleaners(
     host, tmp_path, monkeypatch
 ):

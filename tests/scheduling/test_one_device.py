@@ -290,7 +290,7 @@ def test_an_exclusive_model_takes_all_but_what_is_pinned_or_held_outside():
 def test_a_load_evicts_something_when_the_host_has_no_ram_for_another_runner():
     bench = Bench(24, a=2, b=2)
     bench.place("a")
-    bench.scheduler.set_outside("GPU 0", 0, crowded=True)
+    bench.scheduler.set_outside("GPU 0", 0, crowded="no RAM")
     bench.send("batch.b")
     assert bench.next() == "load b -a"
 

@@ -7,6 +7,7 @@ import redis
 from celery import chord
 from celery.exceptions import ChordError, NotRegistered, WorkerLostError
 
+import celery_gpu
 from celery_gpu import OutOfMemory
 from celery_gpu.core.breaker import Breaker
 from celery_gpu.runner.faults import asked_for, corrupts_context, is_out_of_memory
@@ -236,3 +237,15 @@ def test_each_frameworks_out_of_memory_error_is_recognised(name, text, out_of_me
     assert [is_out_of_memory(error), is_out_of_memory(wrapped)] == [out_of_memory] * 2
     assert asked_for(text) == asked
     assert not corrupts_context(error)
+
+
+def test_a_card_that_takes_one_process_holds_one_runner_at_a_time(launch):
+    setup = launch("lab", workers=0)
+    setup.cards[0].set_exclusive_process()
+    with setup.cards[0].allocate(1):
+        for _ in range(2):
+            setup.start_worker(*LANES)
+        results = [setup.tasks.do.apply_async(model=model) for model in ("small", "a", "b") * 2]
+        wait_until(lambda: "other processes hold" in str(celery_gpu.why(setup.app, results[0].id)))
+    assert all_of(results) == ["small/hi", "a/hi", "b/hi"] * 2
+    assert len(notes("loading")) == len(notes("loaded"))

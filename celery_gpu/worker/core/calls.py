@@ -78,7 +78,7 @@ class Calls:
             return
         key = resident.queue.key
         self._residents.move(resident, "idle")
-        if resident.overran or resident.peak_noted < 0:
+        if self._peaks.wants_reading(resident):
             self._readings.read(resident.devices, measured)  # what the task left allocated
         else:
             measured()

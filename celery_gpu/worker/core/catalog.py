@@ -10,7 +10,7 @@ from ...core import fit
 from ...core.breaker import Breaker
 from ...models.model import missing_variant
 from ...scheduling import QueueKey, Scheduler
-from ...units import format_size
+from ...units import MIB, format_size
 from .device import DeviceState
 from .entry import Found, MeasuringRun, ModelEntry
 from .instructions import Fetch, LookUp
@@ -22,6 +22,7 @@ MARGIN = 1.1  # on a measurement that replaces an estimate, since inputs vary
 _FRESH = 1.0  # for this long, a lookup is not repeated before a load
 _LOOKING_UP = "its files and size are being looked up"
 _FORGET_FAILURES_AFTER = 600.0
+_FLICKER = 32 * MIB  # in foreign use
 
 
 class Catalog:
@@ -40,6 +41,8 @@ class Catalog:
         self.measurements = setup.measurements
         self._out, self._setup, self._scheduler = out, setup, scheduler
         self._changed: dict[ModelEntry, None] = {}
+        self._flexible: dict[ModelEntry, None] = {}  # those whose size depends on what their devices can give
+        self._taken: dict[DeviceState, tuple[int, int, int]] = {}
 
     def get(self, name: str) -> ModelEntry | None:
         """None for a model that this worker doesn't have. Its tasks are left to one that does."""
@@ -108,6 +111,11 @@ class Catalog:
         return "; ".join(dict.fromkeys(entry.refusals[each] for each in devices))
 
     def _refusal_on(self, entry: ModelEntry, on: DeviceState) -> str:
+        if (reason := self._objection(entry, on)) or (size := entry.size_on(on)) <= on.budget:
+            return reason
+        return f"it needs {format_size(size)}, and {on.label}'s budget is {format_size(on.budget)}"
+
+    def _objection(self, entry: ModelEntry, on: DeviceState) -> str:
         if entry.found.missing:
             return f"this host has no {entry.found.missing}"
         for condition in entry.model.where:
@@ -117,8 +125,6 @@ class Catalog:
                 return reason
         if entry.count > 1 and on.schedule and not on.device.combinable:
             return f"{on.label} can't be used together with other devices"
-        if (size := entry.size_on(on)) > on.budget:
-            return f"it needs {format_size(size)}, and {on.label}'s budget is {format_size(on.budget)}"
         return ""
 
     def defer(self, entry: ModelEntry, seconds: float, reason: str) -> None:
@@ -193,27 +199,54 @@ class Catalog:
         known = (self.measurements.get(entry, kind) for kind in kinds)
         return max(known, key=lambda each: (each.peak * each.gpus, each.load))
 
-    def largest(self, entry: ModelEntry) -> int:
-        """The most that it could have on each of its devices."""
-        rooms = sorted(each.room_for_models for each in self.devices_for(entry))
-        return rooms[-min(entry.count, len(rooms))]
+    def resize(self, entry: ModelEntry, learned: int, **changes: Any) -> None:
+        """A learned size never shuts a model out: it gets what there is, down to what its load takes."""
+        vars(entry).update(changes, learned=learned)
+        known = self.known(entry)
+        loaded = known.loaded * (known.gpus == entry.count and not entry.model.traits.fixed_size)
+        entry.least = max(entry.stated, loaded)
+        _list(self._flexible, entry, learned > entry.least)
+        self._taken.clear()
+        self.change(entry, size=self._within_reach(entry))
+
+    def follow(self, device: DeviceState) -> None:
+        """After a reading."""
+        if self._flexible and self._taken.get(device) != (
+            taken := (device.budget, device.foreign, device.pinned)
+        ):
+            self._taken[device] = taken
+            for entry in self._flexible:
+                if entry.size != (size := self._within_reach(entry)):
+                    self.change(entry, size=size)
+
+    def _within_reach(self, entry: ModelEntry) -> int:
+        if entry.learned <= entry.least:
+            return entry.least
+        usable = (each for each in self.devices_for(entry) if not self._objection(entry, each))
+        reaches = sorted(
+            each.room_for_models - each.foreign - each.pinned_beside(entry.name) for each in usable
+        )
+        reach = reaches[-min(entry.count, len(reaches))] if reaches else entry.learned
+        return max(entry.least, entry.learned if entry.learned <= reach else reach - _FLICKER)
 
     def _is_measured(self, entry: ModelEntry) -> bool:
         return self.known(entry).complete and not entry.model.traits.fixed_size
 
     def _size(self, entry: ModelEntry) -> None:
         model, best, found = entry.model, self.known(entry), entry.found
-        total = model.vram * (model.gpus or 1)
+        totals, stated = [], model.vram * (model.gpus or 1)
         if model.auto and self._is_measured(entry):
-            total = int(best.peak * best.gpus * MARGIN)
+            totals = [int(best.peak * best.gpus * MARGIN), best.peak * best.gpus, best.loaded * best.gpus]
         elif model.auto and not found.missing:
-            total, entry.estimated = found.estimate or 0, True
-            entry.unknown = not (total or found.error or model.traits.remote)
+            stated, entry.estimated = found.estimate or 0, True
+            entry.unknown = not (stated or found.error or model.traits.remote)
         rooms = [each.room_for_models for each in self.devices_for(entry) if each.device.is_gpu]
-        entry.count = fit.count_for(total, model.gpus, rooms) if rooms else 1
-        entry.size = max(fit.share(total, entry.count), best.peak if best.gpus == entry.count else 0)
-        if entry.size > total // entry.count + 1 or (model.auto and not entry.estimated):
-            entry.size = min(entry.size, self.largest(entry))  # it did run here
+        for total in totals or [stated]:
+            entry.count = fit.count_for(total, model.gpus, rooms) if rooms else 1
+            if fit.fits(total, entry.count, rooms):
+                break
+        learned = fit.share(totals[0], entry.count) if totals else best.peak * (best.gpus == entry.count)
+        self.resize(entry, learned, stated=fit.share(stated, entry.count))
 
 
 def _list[T](index: dict[T, None], item: T, belongs: object) -> None:

@@ -16,6 +16,7 @@ from .device import DeviceState
 from .evictions import Evictions
 from .fallback import Fallback
 from .instructions import Instruction, Publish
+from .limits import Limits
 from .line import Line
 from .load_failures import LoadFailures
 from .loads import Loads
@@ -31,6 +32,7 @@ from .residents import Residents
 from .run_times import Paces
 from .runs import Runs
 from .setup import Setup
+from .shortages import Shortages
 from .waiters import Waiters
 
 _WATCH_EVERY = 0.25  # devices are read this often while there is work, and the ledger's line always
@@ -59,20 +61,22 @@ class Core:
         self.peers = peers = Peers(out, setup.hostname, scheduler, catalog, queues, residents)
         self.availability = availability = Availability(out, scheduler, catalog, queues, residents, peers)
         fallback = Fallback(out, scheduler, catalog, queues, residents, availability, paces)
-        self._peaks = peaks = Peaks(out, catalog, queues, residents, readings)
-        recovery = Recovery(out, setup.max_crashes, catalog, residents, evictions)
+        limits = Limits(out, catalog, paces)
+        self._peaks = peaks = Peaks(out, catalog, queues, residents, readings, limits)
+        self.shortages = shortages = Shortages(out, catalog, residents, readings, evictions, limits)
+        recovery = Recovery(out, setup.max_crashes)
         self._calls = calls = Calls(out, residents, readings, evictions, peaks, queues.throttle)
         self._runs = Runs(
-            out, setup.max_preemptions, scheduler, queues, residents, paces, calls, recovery, fallback
+            out, setup.max_preemptions, scheduler, queues, residents, paces, calls, shortages, fallback
         )
         self._failures = LoadFailures(out, setup.max_crashes, catalog, queues, peers, availability, evictions)
         self.loads = loads = Loads(
             out, setup.max_tasks_per_child, scheduler, catalog, queues, residents, readings, evictions, peers,
-            peaks, fallback, recovery, self._failures,
+            peaks, fallback, shortages, self._failures,
         )  # fmt: skip
         self._reports = Reports(
             out, setup.max_memory_per_child, scheduler, catalog, residents, evictions, availability, paces,
-            peaks, recovery, calls, self._failures, loads,
+            peaks, recovery, calls, self._failures, loads, shortages,
         )  # fmt: skip
         self._line = line = Line(
             out, setup.alone, catalog, queues, residents, readings, peers, availability, fallback, loads
@@ -174,6 +178,7 @@ class Core:
     def _tidy(self) -> None:
         """What follows from the state itself, whichever event led to it."""
         for device in self._readings.take_fresh():
+            self.catalog.follow(device)
             self._waiters.give_way(device)
             for resident in (each for each in self.residents.on(device) if each.ready):
                 if not resident.claimed and (reason := self.peers.pass_on(resident)):

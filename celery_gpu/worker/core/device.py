@@ -23,6 +23,7 @@ class DeviceState:
     reserved_outside: int = 0  # the part of that which is in the ledger
     runner_memory: int = 256 * MIB  # of the host's RAM; the most that one has taken
     crowded: bool = False  # the host has no RAM for a further runner
+    ran_out_at: float = -math.inf  # when a task last found no memory
     breaker: Breaker = field(default_factory=Breaker)
 
     def __post_init__(self) -> None:
@@ -34,5 +35,13 @@ class DeviceState:
         return self.budget - self.device.context
 
     @property
+    def foreign(self) -> int:
+        """What no reservation accounts for, with whatever of its budget the driver keeps."""
+        return max(0, self.outside - self.reserved_outside)
+
+    @property
     def pinned(self) -> int:
-        return self.usage.taken_by(lambda entry: entry.pinned)
+        return self.pinned_beside("")
+
+    def pinned_beside(self, model: str) -> int:
+        return self.usage.taken_by(lambda entry: entry.pinned and entry.label != model)

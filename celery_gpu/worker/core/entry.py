@@ -41,6 +41,9 @@ class ModelEntry:
     concurrency: int  # lowered if that many tasks run out of memory together
     pin: bool
     preload: bool
+    stated: int = 0  # declared or estimated, like `size`
+    least: int = 0  # that, or what its load alone has taken
+    learned: int = 0  # what its tasks have needed. It gets as much of this as its devices can give
     asked_for: bool = False  # to be loaded through the ledger's line, with no task waiting
     estimated: bool = False  # `size` is not measured yet
     unknown: bool = False  # nor even estimated

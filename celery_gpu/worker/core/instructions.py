@@ -164,7 +164,9 @@ class Read(Question[Reading | None]):
     if_waiters: bool = False
 
 
-class Reserve(Question[Share | None]):
+class Reserve(Question[Share | str]):
+    """Answered with "" if there is no room, or with why the ledger can't be written."""
+
     device: str
     size: int
     label: str

@@ -19,8 +19,8 @@ from .job import Job
 from .outbox import Outbox
 from .peers import Peers
 from .queues import Queues
-from .recovery import has_whole_device, too_big
 from .resident import Resident
+from .shortages import has_whole_device, too_big
 
 _PATIENCE = 5.0  # a shorter spell of failed loads doesn't cost a model its whole backlog
 

@@ -20,18 +20,19 @@ from .peaks import Peaks
 from .peers import Peers
 from .queues import Queues
 from .readings import Readings
-from .recovery import Recovery, needs_more_room
 from .resident import Resident, Share
 from .residents import Residents
+from .shortages import Shortages, needs_more_room
 
 _RESERVING = -1
+_LEDGER_PAUSE = 5.0
 
 
 class Loads:
     def __init__(
         self, out: Outbox, max_tasks: float, scheduler: Scheduler, catalog: Catalog, queues: Queues,
         residents: Residents, readings: Readings, evictions: Evictions, peers: Peers, peaks: Peaks,
-        fallback: Fallback, recovery: Recovery, failures: LoadFailures,
+        fallback: Fallback, shortages: Shortages, failures: LoadFailures,
     ) -> None:  # fmt: skip
         self._out, self._max_tasks, self._scheduler, self._catalog = out, max_tasks, scheduler, catalog
         self._queues, self._residents, self._readings, self._evictions = (
@@ -41,7 +42,7 @@ class Loads:
             evictions,
         )
         self._peers, self._peaks, self._fallback = peers, peaks, fallback
-        self._recovery, self._failures = recovery, failures
+        self._shortages, self._failures = shortages, failures
         self._tried: dict[Resident, int] = {}  # the table's version when each last asked for its memory
 
     def begin(
@@ -63,7 +64,7 @@ class Loads:
             if jobs and resident.fallback and self._fallback.too_soon(jobs[0], entry):
                 self._out.give(Requeue(jobs))
             elif jobs and needs_more_room(jobs[0], resident):
-                self._recovery.clear_device_for(jobs[0])
+                self._shortages.clear_device_for(jobs[0])
             elif jobs and self._queues.admit(jobs[0]):
                 self._out.give(Receive(jobs[0]))
                 proceed(jobs[0])
@@ -101,6 +102,7 @@ class Loads:
             entry=entry,
             devices=tuple(devices),
             reserved=size,
+            granted=size,
             exclusive=entry.exclusive and not fallback,
             tasks_left=self._max_tasks,
         )
@@ -131,14 +133,18 @@ class Loads:
         if self._tried:
             self._tried = {each: tried for each, tried in self._tried.items() if each.phase == "loading"}
 
-    def _reserved(self, resident: Resident, version: int, share: Share | None) -> None:
+    def _reserved(self, resident: Resident, version: int, share: Share | str) -> None:
         self._tried[resident] = version
         evicting = any(each.phase == "evicting" for each in self._residents.on(resident.device))
         if resident.phase != "loading":
-            if share:
+            if isinstance(share, Share):
                 self._out.give(Release(share.id))
-        elif share:
+        elif isinstance(share, Share):
             self._residents.hold(resident, {resident.device: share})
+        elif share:
+            self._out.log.error("%s can't be loaded. %s", resident.name, share)
+            self._evictions.evict(resident, "the ledger can't be written")
+            self._catalog.defer(resident.entry, _LEDGER_PAUSE, share)
         elif not evicting and version == self._residents.version:
             self._evictions.evict(resident, "its room was taken meanwhile")
             self._scheduler.load_refused(resident.name, self._out.now)

@@ -13,6 +13,7 @@ _MOST_RECORDS = 10_000
 @dataclass
 class Measured:
     peak: int = 0  # on each device, without the context
+    loaded: int = 0  # the part of that which it holds before any task
     gpus: int = 1
     complete: bool = False  # the peak covers a task, and not only the load
     load: float = 0.0

@@ -104,8 +104,7 @@ class Peers:
         def may(on: DeviceState) -> bool:
             if on in entry.breakers or on.unreadable or on in entry.refusals:
                 return False
-            pinned = on.usage.taken_by(lambda other: other.pinned and other.label != entry.name)
-            return entry.size_on(on) <= on.budget - pinned
+            return entry.size_on(on) <= on.budget - on.pinned_beside(entry.name)
 
         cpu = self._catalog.fallback_for(entry)
         return bool(cpu and may(cpu)) or sum(map(may, self._catalog.devices_for(entry))) >= entry.count

@@ -14,6 +14,8 @@ from .residents import Residents
 
 _FRESH = 0.05  # how old a reading may be when a load is planned on it, and the pace while someone waits
 _MEASURING = 0.025
+_ONE_PROCESS = "which is in EXCLUSIVE_PROCESS mode and holds one runner"
+_NO_RAM = "whose host has no RAM for another runner"
 
 
 class Readings:
@@ -60,7 +62,7 @@ class Readings:
                 self._residents.note_share(share, held=device.usage.measured.get(share.id, rise))
                 if share.id not in device.usage.measured:
                     self.read([device])  # the last reading took its memory to be foreign
-        return max((share.held for share in resident.shares.values()), default=0)
+        return resident.holds
 
     def scheduled_shares(self, device: DeviceState) -> set[str]:
         return {each.shares[device].id for each in self._residents.on(device) if _in_schedule(each, device)}
@@ -103,22 +105,29 @@ class Readings:
                 self._scheduler.resize(resident, resident.reserved + doubt)
         outside = -(-max(0, device.budget - mine - usage.room) // MIB) * MIB
         own = self.scheduled_shares(device)
+        if device.device.one_process and own and listed <= own:
+            outside = usage.foreign - usage.doubt  # the rest is there for whatever replaces its resident
         device.reserved_outside = sum(entry.size for entry in usage.entries if entry.id not in own)
         # Memory on its way in or out looks foreign too, and must not cause evictions.
         if unsettled:
             outside = min(outside, max(device.outside, device.reserved_outside))
         device.outside = outside
         if device.schedule:
-            self._scheduler.set_outside(device.label, outside, crowded=device.crowded)
+            crowded = _ONE_PROCESS if device.device.one_process else _NO_RAM * device.crowded
+            self._scheduler.set_outside(device.label, outside, crowded=crowded)
 
     def _measure(self, resident: Resident, device: DeviceState, measured: int | None) -> None:
         share = resident.shares[device]
         if measured and measured != share.held:
             self._residents.note_share(share, held=measured)  # for processes that can't match its pid
         if resident.exclusive and not measured and resident.has_runner:
-            resident.rise = max(resident.rise, share.held + device.usage.foreign - share.foreign_before)
-        resident.peak = max(resident.peak, share.held)
+            resident.use.rise = max(
+                resident.use.rise, share.held + device.usage.foreign - share.foreign_before
+            )
+        if not resident.use.torch.held:
+            resident.use.peak = max(resident.use.peak, share.held)
         if share.held > resident.reserved and not resident.exclusive:
+            resident.use.overran_at = self._out.now
             self._residents.resize(resident, share.held)
 
 

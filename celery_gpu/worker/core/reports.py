@@ -19,18 +19,19 @@ from .recovery import ALONE, Recovery
 from .resident import Abort, PendingCall, Resident
 from .residents import Residents
 from .run_times import Paces
+from .shortages import Shortages
 
 
 class Reports:
     def __init__(
         self, out: Outbox, max_memory: float, scheduler: Scheduler, catalog: Catalog, residents: Residents,
         evictions: Evictions, availability: Availability, paces: Paces, peaks: Peaks, recovery: Recovery,
-        calls: Calls, failures: LoadFailures, loads: Loads,
+        calls: Calls, failures: LoadFailures, loads: Loads, shortages: Shortages,
     ) -> None:  # fmt: skip
         self._out, self._max_memory, self._scheduler, self._catalog = out, max_memory, scheduler, catalog
         self._residents, self._evictions, self._availability = residents, evictions, availability
         self._paces, self._peaks, self._recovery, self._calls = paces, peaks, recovery, calls
-        self._failures, self._loads = failures, loads
+        self._failures, self._loads, self._shortages = failures, loads, shortages
 
     def said(self, event: RunnerSaid) -> None:
         resident = event.resident
@@ -80,7 +81,7 @@ class Reports:
             self._evictions.runner_gone(resident, hurry=hurry)
 
     def _report(self, resident: Resident, report: Report) -> None:
-        out, entry, calls = self._out, resident.entry, resident.calls
+        entry, calls = resident.entry, resident.calls
         if report.memory:
             self._peaks.reported(resident, report.memory)
         count, seconds, first = 0, 0.0, next(iter(calls.values())).jobs[0]
@@ -96,10 +97,8 @@ class Reports:
                 self._paces.of(call.jobs[0].task, resident).add(ended - started, len(outcomes))
             self._end(call, outcomes)
         for task, size in report.batch_limits.items():
-            out.log.warning("%s ran out of memory on %s, so its batches now hold %d.", task, entry.name, size)
-            out.give(Record("out of memory", resident))
-            resident.overran = True
-            self._paces.limit_batches(task, resident, size)
+            self._shortages.batch_too_big(resident, task, size)
+        self._peaks.progress(resident, count)
         resident.tasks_left -= count
         self._scheduler.run_progress(resident, key, count, seconds / entry.concurrency)
         for call in calls.values() if report.waits else ():
@@ -130,7 +129,7 @@ class Reports:
             elif end is End.RUN_ALONE:
                 give(Requeue([job], ALONE))
             elif end is End.OUT_OF_MEMORY:
-                self._recovery.out_of_memory(call, job, value)
+                self._shortages.out_of_memory(call, job, value)
             elif end is End.UNRECORDED:
                 reason = f"It could not be run or recorded. {value.name}: {value.text}"
                 give(GiveUp(job, value.exception(), reason, value.traceback))

@@ -1,10 +1,12 @@
 """A model on its devices, from the decision to load it until its memory is back."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 
 from ... import scheduling
 from ...core.timers import Timer
+from ...core.torch_memory import Memory
 from ...hosting import Health
 from .device import DeviceState
 from .entry import ModelEntry
@@ -55,6 +57,23 @@ class Share:
     held: int = 0
 
 
+@dataclass(slots=True)
+class Use:
+    """What a resident uses of one device, with the context. It is observed after its tasks."""
+
+    observed_at: float = 0.0  # or when it last began to run
+    tasks: int = 0  # since then
+    peak: int = 0  # since then, without PyTorch's cache
+    rise: int = 0  # in the use of a device that it has to itself, where nothing better is known
+    rest: int = 0  # between tasks
+    settled: int | None = None  # `rest` after its first tasks
+    rises: int = 0  # how often `rest` has grown
+    torch: Memory = field(default=Memory())
+    context: int = 0  # what it holds beyond PyTorch's figure
+    overran_at: float = -math.inf  # when it was last found over its reservation
+    ran_out: bool = False  # it has just run out of memory, so its peak says nothing of its needs
+
+
 @dataclass(eq=False, kw_only=True)
 class Resident(scheduling.Resident):
     """The scheduler's own record, with what the rest of the core adds to it."""
@@ -62,6 +81,7 @@ class Resident(scheduling.Resident):
     entry: ModelEntry
     devices: tuple[DeviceState, ...]
     reserved: int  # on each; `size` may add what it seems to have grown by
+    granted: int  # what `reserved` was at first
     exclusive: bool  # it has its devices to itself
     claimed: Job | None = None  # the message that it is being loaded for
     shares: dict[DeviceState, Share] = field(default_factory=dict)
@@ -81,12 +101,7 @@ class Resident(scheduling.Resident):
     submitting: bool = False  # the last ones have yet to reach the runner
     tasks_left: float  # before max_tasks_per_child
 
-    # Its memory
-    peak: int = 0  # the most seen on one device, with the context
-    peak_noted: int = -1
-    rise: int = 0  # in the use of a device that it has to itself, where nothing better is known
-    overran: bool = False  # it has just run out of memory, so its peak says nothing of its needs
-    context: int = 0  # what it holds beyond PyTorch's own figure
+    use: Use = field(default_factory=Use)
 
     # Its end
     retiring: str = ""  # why it is evicted once it is idle
@@ -96,6 +111,15 @@ class Resident(scheduling.Resident):
     @property
     def device(self) -> DeviceState:
         return self.devices[0]
+
+    @property
+    def holds(self) -> int:
+        return max([share.held for share in self.shares.values()], default=0)
+
+    @property
+    def room(self) -> int:
+        """For PyTorch, within its model's size."""
+        return self.entry.size_on(self.device) - self.use.context
 
     @property
     def where(self) -> str:

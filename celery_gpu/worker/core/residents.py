@@ -62,6 +62,7 @@ class Residents:
         self.set_waits(resident, False)
         if phase == "running":
             self._scheduler.run_started(resident, now=now, **run)
+            resident.use.observed_at = now
         else:
             self._scheduler.move(resident, phase, now)
         resident.timer.cancel()

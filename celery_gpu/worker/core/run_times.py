@@ -14,10 +14,11 @@ _SHORT = 0.015
 _MOST_MESSAGES = 256
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class RunTimes:
     """Of one task on one model."""
 
+    full_batch: int
     batch_size: int
     expected: float | None
     calls: int = 0
@@ -64,11 +65,12 @@ class Paces:
         key = (task.name, resident.entry, resident.devices[0].device.name)
         if key not in self._paces:
             expected = self._measurements.get(*key[1:]).runs.get(task.name, task.gpu.expected_time)
-            self._paces[key] = RunTimes(task.gpu.batch_size or 1, expected)
+            self._paces[key] = RunTimes(size := task.gpu.batch_size or 1, size, expected)
         return self._paces[key]
 
-    def limit_batches(self, task: str, resident: Resident, size: int) -> None:
-        self._paces[task, resident.entry, resident.devices[0].device.name].batch_size = size
+    def named(self, task: str, resident: Resident) -> RunTimes:
+        """Of a task that it has run."""
+        return self._paces[task, resident.entry, resident.devices[0].device.name]
 
     def time_left(self, call: PendingCall, now: float) -> float:
         """Infinite where that is not known."""

@@ -12,20 +12,21 @@ from .instructions import GiveUp, Requeue, Submit
 from .job import Job
 from .outbox import Outbox
 from .queues import Queues
-from .recovery import ALONE, Recovery, needs_more_room
+from .recovery import ALONE
 from .resident import PendingCall, Resident
 from .residents import Residents
 from .run_times import CHUNK, Paces
+from .shortages import Shortages, needs_more_room
 
 
 class Runs:
     def __init__(
         self, out: Outbox, max_preemptions: int, scheduler: Scheduler, queues: Queues, residents: Residents,
-        paces: Paces, calls: Calls, recovery: Recovery, fallback: Fallback,
+        paces: Paces, calls: Calls, shortages: Shortages, fallback: Fallback,
     ) -> None:  # fmt: skip
         self._out, self._max_preemptions, self._scheduler = out, max_preemptions, scheduler
         self._queues, self._residents, self._paces = queues, residents, paces
-        self._calls, self._recovery, self._fallback = calls, recovery, fallback
+        self._calls, self._shortages, self._fallback = calls, shortages, fallback
         self._tickets = itertools.count()
         self._heads: dict[QueueKey, Any] = {}  # the task last seen at the head of each queue
         self._waited_for: dict[QueueKey, str] = {}
@@ -142,7 +143,7 @@ class Runs:
         if rest:
             self._out.give(Requeue(rest))
         if needs_more_room(groups[0][0], resident):
-            self._recovery.clear_device_for(groups[0][0])
+            self._shortages.clear_device_for(groups[0][0])
             return []
         if groups := [kept for group in groups if (kept := list(filter(self._queues.admit, group)))]:
             resident.accepts_more = more

@@ -72,7 +72,7 @@ class Waiters:
             running_since=min((call.started or self._out.now for call in calls), default=None),
             claimed=resident.claimed is not None,
             asleep=resident.phase == "asleep",
-            asked=device in resident.wanted_on,
+            asked=device in resident.wanted_on or (not place and not calls and _is_over(resident)),
             blocked=any(awaited or call.waits for call in calls),
         )
 
@@ -92,11 +92,18 @@ class Waiters:
         )
 
 
+def _is_over(resident: Resident) -> bool:
+    return resident.holds > max(resident.granted, resident.entry.size_on(resident.device))
+
+
 def _overdrawn(device: DeviceState, here: list[Resident]) -> tuple[int, str]:
     usage = device.usage
     needed = sum(each.entry.size for each in here if each.takes_turns and each.phase != "asleep")
     if needed > device.budget:
         return needed - device.budget, "the budget has been lowered"
+    overrun = sum(each.reserved for each in here if each.phase != "evicting") - device.budget
+    if overrun > 0 and len(here) > 1 and any(map(_is_over, here)):
+        return overrun, "a runner has taken more than its share"
     if usage.foreign and not usage.doubt and all(each.ready for each in here):
         return (
             usage.unheld - usage.reading.free,

@@ -78,12 +78,13 @@ class Reservations:
         except DeviceError as error:
             return Reading(None, str(error))
 
-    def _reserve(self, question: Reserve) -> Share | None:
-        with contextlib.suppress(DeviceError):
-            ledger = self._ledgers[question.device]
-            if made := ledger.reserve(question.size, question.label, 0, rank=question.rank, evictable=True):
-                return self._keep(made)
-        return None
+    def _reserve(self, question: Reserve) -> Share | str:
+        ledger = self._ledgers[question.device]
+        try:
+            made = ledger.reserve(question.size, question.label, 0, rank=question.rank, evictable=True)
+        except DeviceError as error:
+            return str(error)
+        return self._keep(made) if made else ""
 
     def _wait(self, question: Wait) -> Turn:
         terms, known = question.terms, self._waiters.get(question.waiter)

@@ -75,10 +75,12 @@ class Runners:
             self._loop.later(_SLOW_HANDLER, still_waits)
 
     def _send(self, question: Submit) -> Exception | None:
-        where, calls = question.resident.where, []
+        where, room, calls = question.resident.where, question.resident.room, []
         for call in question.calls:
             jobs = cast("list[GpuRequest]", call.jobs)
-            calls.append(Call(call.ticket, jobs[0].type, [job.to_run_on(where) for job in jobs], call.last))
+            calls.append(
+                Call(call.ticket, jobs[0].type, [job.to_run_on(where) for job in jobs], call.last, room)
+            )
         try:
             self._runners[question.resident].submit(calls)
         except Exception as error:

@@ -55,5 +55,8 @@ class MemoryFolder(DeviceFolder):
     def locked(self, *, wait: bool = True) -> Any:
         return contextlib.nullcontext()
 
+    def is_whole(self) -> bool:
+        return True
+
     def records(self, kind: Kind) -> Iterator[dict[str, Any]]:
         return (file.record for file in self._files.get(kind.suffix, ()))

@@ -314,6 +314,7 @@ class Bench(World):
 
 
 def held_by(worker):
+    yield from worker.core.shortages.undecided
     for resident in worker.core.residents:
         yield from [resident.claimed] if resident.claimed else []
         yield from (job for call in resident.calls.values() for job in call.jobs)

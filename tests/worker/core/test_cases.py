@@ -2,6 +2,7 @@
 
 import pytest
 
+from celery_gpu.errors import DeviceError
 from celery_gpu.models.model import no_model
 from celery_gpu.scheduling import QueueKey
 from celery_gpu.units import GIB
@@ -46,6 +47,20 @@ def test_a_task_that_another_waits_for_passes_a_waiter_that_needs_the_parents_me
     finish(bench, big, *parents)
     assert big.started < parents[3].started
     assert bench.clock.now < 100
+
+
+def test_a_ledger_that_cannot_be_written_is_named_and_tried_again_at_leisure(monkeypatch):
+    def full(*_):
+        raise DeviceError("No space left on device")
+
+    bench, _ = one_worker(24, a={"gib": 4})
+    monkeypatch.setattr(bench.devices[0].folder, "keep", full)
+    job = bench.send("batch.a")
+    bench.clock.run_until(12)
+    assert "No space left" in str(bench.reasons())
+    assert bench.events < 1000
+    monkeypatch.undo()
+    finish(bench, job)
 
 
 def test_the_bench_notices_a_lost_task():
