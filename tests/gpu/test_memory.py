@@ -92,14 +92,16 @@ def test_the_allocators_cache_after_an_outlier_input_costs_no_other_model_an_err
             f"{when:24} {in_use:6} MiB in use, {held:6} held by PyTorch, {card.used_mib:6} by the driver's "
             f"count, {reserved:6} reserved"
         )
+        return max(held, reserved)
 
     tasks.answer.delay(0).get(TIMEOUT)
-    look("before")
+    before = look("before")
     assert tasks.attend.apply_async([0.4]).get(TIMEOUT) == 1.0
-    look("after the outlier")
+    after = look("after the outlier")
     assert tasks.answer.apply_async([2], model="large").get(TIMEOUT)["values"] == expected(tasks, "large", 2)
     look("after another model")
     report("An input that takes 40% of the card for a moment", lines)
+    assert after <= 1.1 * before + 256
     assert errors.read_text() == ""
 
 
