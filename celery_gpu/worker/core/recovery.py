@@ -52,6 +52,6 @@ class Recovery:
         if job.task.retry_on_worker_lost:
             give(RetryLost(job, error))
         elif crashes < self._max_crashes and job.task.acks_late:
-            give(Requeue([job], {headers.CRASHES: crashes}, "CRASHED", str(error)))
+            give(Requeue([job], {headers.CRASHES: crashes}, "CRASHED", text))
         else:
             give(GiveUp(job, error, str(error), stack))

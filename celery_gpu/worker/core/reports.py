@@ -140,7 +140,7 @@ class Reports:
         if cut_short and call.abort:
             self._recovery.aborted(call, call.abort)
         elif lost:
-            self._recovery.crashed(call, lost.text, error=lost.exception())
+            self._recovery.crashed(call, "its server died", error=lost.exception())
 
     def _health(self, resident: Resident, health: Health) -> None:
         resident.health = health

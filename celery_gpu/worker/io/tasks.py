@@ -101,7 +101,7 @@ class Tasks:
 
     def _raise(self, instruction: Raise) -> None:
         job, failure = cast("GpuRequest", instruction.job), instruction.failure
-        error, text = failure.exception(), f"{failure.name}: {failure.text}"
+        error, text = failure.exception(), failure.name
         ended = next((name for kind, name in _STATES if isinstance(error, kind)), "FAILURE")
         action = functools.partial(job.on_success, (1, exception_info(error, failure.traceback), 0.0))
         if job.is_custom or job.behind or isinstance(error, Reject | WorkerLostError | Terminated):
@@ -126,7 +126,8 @@ class Tasks:
 
     def _retry_lost(self, instruction: RetryLost) -> None:
         job, error = cast("GpuRequest", instruction.job), instruction.error
-        self._conclude(job, "RETRY", str(error), lambda: job.on_failure(exception_info(error)))
+        text = f"{type(error).__name__}: {error}"
+        self._conclude(job, "RETRY", text, lambda: job.on_failure(exception_info(error)))
 
     def _requeue(self, instruction: Requeue) -> None:
         jobs = cast("Sequence[GpuRequest]", instruction.jobs)
