@@ -77,8 +77,8 @@ class Database:
         sequence: int,
         attempts: Sequence[Mapping[str, Any]],
         loads: Sequence[Mapping[str, Any]],
-    ) -> None:
-        """Store the batch numbered `sequence`, unless an earlier try did."""
+    ) -> list[str]:
+        """Store the batch numbered `sequence`, unless an earlier try did. Says why any row was left out."""
         sources, mark = tables.sources, {"sequence": sequence, "written_at": time.time()}
         with self.writing() as connection:
             ours = sources.c.id == source
@@ -88,10 +88,8 @@ class Database:
             elif last < sequence:
                 connection.execute(sources.update().where(ours).values(**mark))
             else:
-                return
-            for table, rows in ((tables.attempts, attempts), (tables.loads, loads)):
-                if rows:
-                    connection.execute(table.insert(), rows)
+                return []
+            return _insert(connection, tables.attempts, attempts) + _insert(connection, tables.loads, loads)
 
     def prune_some(self, before: float, most_rows: int | None = None) -> dict[str, int]:
         """Delete a few of the oldest rows, so that the lock is brief. Call it until it deletes none."""
@@ -138,11 +136,27 @@ class Database:
         try:
             yield
         except (exc.SQLAlchemyError, OSError, UnicodeError) as error:
-            cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0].rstrip(".")
             raise HistoryUnavailable(
-                f"The history at {self._location.name} can't be used: {cause}. "
+                f"The history at {self._location.name} can't be used: {_cause(error)}. "
                 "Check that database, or gpu_database_url."
             ) from error
+
+
+def _insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A refused row, such as one with a letter that the database's encoding lacks, takes no other along."""
+    try:
+        if rows:
+            with connection.begin_nested():
+                connection.execute(table.insert(), rows)
+    except (exc.DataError, exc.IntegrityError, UnicodeError) as error:
+        if not (half := len(rows) // 2):
+            return [_cause(error)]
+        return _insert(connection, table, rows[:half]) + _insert(connection, table, rows[half:])
+    return []
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "orig", None) or error).strip().partition("\n")[0].rstrip(".")
 
 
 def _revision(connection: sa.Connection) -> str:

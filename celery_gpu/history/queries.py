@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from . import tables
 from .database import Database
+from .rows import storable
 
 _FIGURES = ("count", "failures", "crashed", "seconds", "gpu_seconds")
 
@@ -61,15 +62,12 @@ def count_before(database: Database, before: float) -> dict[str, int]:
 def _crashed(table: sa.Table) -> sa.ColumnElement[bool]:
     """A crash that ends a task or a load has the state of that end, so only the worker's words tell."""
     state, error = table.c.state, table.c.error
-    if table is tables.loads:  # a loader's own error starts with its type
-        return (state == "FAILURE") & error.like("The runner of % ended while loading it: %")
-    # By its own model, since a task that waits for another gets that one's error.
-    lost = "The runner of " + table.c.model + " ended during this task: %"
-    return sa.or_(
-        state == "CRASHED",
-        (state == "FAILURE") & (error.like("WorkerLostError: " + lost) | error.like("ServerLost: %")),
-        (state == "RETRY") & error.like(lost),
-    )
+    if table is tables.loads:  # a loader's own error is only its type
+        return (state == "FAILURE") & error.like("The runner of % ended while loading it%")
+    # By its own model, since in older rows a task that waited for another has that one's error.
+    lost = "The runner of " + table.c.model + " ended during this task%"
+    told = sa.or_(error.like(lost), error.like("WorkerLostError: " + lost), error.like("ServerLost%"))
+    return (state == "CRASHED") | (state.in_(("FAILURE", "RETRY")) & told)
 
 
 def _tests(table: sa.Table, question: Question, sqlite: bool) -> list[sa.ColumnElement[bool]]:
@@ -87,7 +85,7 @@ def _tests(table: sa.Table, question: Question, sqlite: bool) -> list[sa.ColumnE
 
 def _matches(column: sa.Column[Any], value: str, sqlite: bool) -> sa.ColumnElement[bool]:
     """In any case. A model stands for its variants too, and a task or a worker for its short name."""
-    if not value:
+    if not (value := storable(value) or ""):
         return column.is_(None)
     if column.name == "state":
         return _crashed(column.table) if value == "CRASHED" else column == value

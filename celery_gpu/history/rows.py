@@ -1,17 +1,13 @@
 """What a worker hands to its writer: plain values in columns, which are cheap to gather and to send."""
 
-import itertools
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 STATES = ("SUCCESS", "FAILURE", "RETRY", "REVOKED", "IGNORED", "REJECTED", "REQUEUED", "PREEMPTED", "CRASHED")
 LONGEST_TEXT = 200
 
-_HIDDEN = "<argument>"
-_SHORTEST_HIDDEN = 6  # shorter ones would match parts of ordinary words
-_READ = 4 * LONGEST_TEXT
-_MOST_VALUES = 256
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Attempts(NamedTuple):
@@ -46,37 +42,12 @@ class Load(NamedTuple):
     error: str
 
 
-def without_arguments(error: str, arguments: Any) -> str:
-    """The start of "ValueError: text", less the task's own text wherever that is quoted."""
-    kind, colon, text = error[:_READ].partition(": ")
-    values = list(itertools.islice(_walk(arguments), _MOST_VALUES))
-    forms = {each[:_READ] for each in values if isinstance(each, str)}
-    # A server quotes a request as JSON.
-    forms |= {json.dumps(form, ensure_ascii=only)[1:-1] for form in forms for only in (True, False)}
-    forms |= {repr(each[:_READ])[2:-1] for each in values if isinstance(each, bytes)}
-    for _ in range(2):  # a message may hold a repr, and be shown inside another
-        escaped = {repr(form + '"')[1:-2] for form in forms}
-        forms |= escaped | {form.replace("\\'", "'") for form in escaped}
-    for form in sorted(forms, key=len, reverse=True):
-        # By its start, since a message may quote only a part.
-        at = text.find(form[:24]) if len(form) >= _SHORTEST_HIDDEN else -1
-        while at >= 0:
-            text = text[:at] + _HIDDEN + text[at + len(form) :]
-            at = text.find(form[:24], at + len(_HIDDEN))
-    return brief(kind + colon + text)
-
-
-def brief(error: str) -> str:
-    line = " ".join(error[:_READ].split())
-    return line if len(line) <= LONGEST_TEXT else line[: LONGEST_TEXT - 3] + "..."
-
-
-def _walk(arguments: Any) -> Iterator[Any]:
-    """Outer values first, so that one long list doesn't hide its neighbours."""
-    queue = [arguments]
-    for value in queue:
-        yield value
-        inner = (
-            value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-        )
-        queue += itertools.islice(inner, _MOST_VALUES // 4)
+def storable(value: object) -> str | None:
+    """Any value as text of bounded length, without the NULs and lone surrogates that databases refuse."""
+    if value is None:
+        return None
+    try:
+        text = value if isinstance(value, str) else str(value)
+    except Exception:  # such as a number of 5,000 digits, or a list that is nested too deep
+        text = f"<{type(value).__name__}>"
+    return _UNSTORABLE.sub("\ufffd", text[:LONGEST_TEXT]) or None

@@ -19,7 +19,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from .location import Location
-from .rows import LONGEST_TEXT, Attempts, Load
+from .rows import Attempts, Load, storable
 
 logger = logging.getLogger(__name__)
 
@@ -68,14 +68,7 @@ class Sink:
         self._writer: _Writer | None = None
 
     def add(self, rows: Attempts | Load) -> None:
-        count = 1
-        if isinstance(rows, Attempts):
-            count = len(rows.ends)
-            if not _TEXT.issuperset(map(type, (*rows.task_ids, *rows.projects))):  # any sender sets these
-                rows = rows._replace(task_ids=_texts(rows.task_ids), projects=_texts(rows.projects))
-        else:
-            rows = rows._replace(project=_texts([rows.project])[0])
-        chunk = marshal.dumps((isinstance(rows, Load), *rows))
+        count, chunk = len(rows.ends) if isinstance(rows, Attempts) else 1, _packed(rows)
         with self._changed:
             self._last_at = time.monotonic()
             if not self._chunks:
@@ -214,5 +207,25 @@ class _Writer:
             self._process.wait(1)
 
 
-def _texts(values: Any) -> list[Any]:
-    return [None if value is None else str(value)[:LONGEST_TEXT] for value in values]
+def _packed(rows: Attempts | Load) -> bytes:
+    """Any sender sets a task's id and project, so they may be of any type or size. Few are."""
+    is_load = isinstance(rows, Load)
+    chosen = [rows.project] if isinstance(rows, Load) else (*rows.task_ids, *rows.projects)
+    if _TEXT.issuperset(map(type, chosen)):
+        with contextlib.suppress(ValueError):  # a subclass of str or float, such as an enum
+            if len(chunk := marshal.dumps((is_load, *rows))) <= _BATCH_BYTES:
+                return chunk
+    if isinstance(rows, Load):
+        rows = rows._replace(project=storable(rows.project))
+    else:
+        ids, projects = (
+            [storable(each) or "" for each in column] for column in (rows.task_ids, rows.projects)
+        )
+        rows = rows._replace(task_ids=ids, projects=projects)
+    return marshal.dumps((is_load, *map(_plain, rows)))
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return float(value) if isinstance(value, float) else value if type(value) is int else storable(value)

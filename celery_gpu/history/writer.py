@@ -4,22 +4,19 @@ import contextlib
 import json
 import marshal
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from sqlalchemy import exc
-
 from ..errors import HistoryUnavailable
 from .database import Database
-from .rows import LONGEST_TEXT, Attempts, Load
+from .rows import Attempts, Load, storable
 from .sink import Plan
 
 _PRUNE_EVERY = 600.0
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_MOST_SECONDS = 1e11  # also as a moment: dates end soon after
 
 
 def serve(fd: int, worker: int) -> None:
@@ -59,56 +56,61 @@ def _write(database: Database, worker: str, batch: bytes) -> dict[str, Any]:
         else:
             attempts += _attempt_rows(Attempts(*fields), worker)
     try:
-        database.append(source, sequence, attempts, loads)
+        refused = database.append(source, sequence, attempts, loads)
     except HistoryUnavailable as error:
-        if isinstance(error.__cause__, exc.DataError | UnicodeError):  # no later try would do better
-            return {"done": True, "problem": f"{error} {len(attempts) + len(loads)} rows are left out."}
         return {"done": False, "problem": str(error)}
-    return {"done": True, "problem": ""}
+    problem = (
+        f"The history lacks {len(refused)} rows that its database refused: {refused[0]}." if refused else ""
+    )
+    return {"done": True, "problem": problem}
 
 
 def _attempt_rows(group: Attempts, worker: str) -> Iterator[dict[str, Any]]:
     shared = _shared(group, worker)
-    texts = {text: _storable(text) for text in {*group.tasks, *group.projects, *group.errors}}
+    texts = {text: storable(text) for text in {*group.tasks, *group.projects, *group.errors}}
     for task_id, task, project, error, size, queued, start, end in zip(
         group.task_ids, group.tasks, group.projects, group.errors, group.batch_sizes, group.queued,
         group.starts, group.ends, strict=True,
     ):  # fmt: skip
-        seconds = 0.0 if start is None else (end - start) / size
+        size = _within(size, 2**31)
         yield {
             **shared,
-            "task_id": _storable(task_id),
+            **_times(start, end, group.to_wall, size or 1, group.gpus),
+            "task_id": storable(task_id),
             "task": texts[task],
             "project": texts[project],
             "batch_size": size or None,
-            "queued_at": queued,
-            "started_at": None if start is None else start + group.to_wall,
-            "ended_at": end + group.to_wall,
-            "seconds": seconds,
-            "gpu_seconds": seconds * group.gpus,
+            "queued_at": _within(queued, _MOST_SECONDS),
             "error": texts[error],
         }
 
 
 def _load_row(load: Load, worker: str) -> dict[str, Any]:
-    seconds = load.ended_at - load.started_at
     return {
         **_shared(load, worker),
-        "project": _storable(load.project),
-        "reserved": load.reserved,
-        "started_at": load.started_at,
-        "ended_at": load.ended_at,
-        "seconds": seconds,
-        "gpu_seconds": seconds * load.gpus,
-        "error": _storable(load.error),
+        **_times(load.started_at, load.ended_at, 0.0, 1, load.gpus),
+        "project": storable(load.project),
+        "reserved": _within(load.reserved, 2**63) or 0,
+        "error": storable(load.error),
     }
+
+
+def _times(start: float | None, end: float | None, to_wall: float, size: float, gpus: int) -> dict[str, Any]:
+    start, end = _within(start, _MOST_SECONDS), _within(end, _MOST_SECONDS)
+    seconds = 0.0 if start is None or end is None else (end - start) / size
+    return {
+        "started_at": None if start is None else start + to_wall,
+        "ended_at": time.time() if end is None else end + to_wall,
+        "seconds": seconds,
+        "gpu_seconds": seconds * gpus,
+    }
+
+
+def _within(number: float | None, limit: float) -> float | None:
+    """None for a number that its column can't hold, or that would spoil every total, such as NaN."""
+    return number if number is not None and -limit < number < limit else None
 
 
 def _shared(rows: Attempts | Load, worker: str) -> dict[str, Any]:
     texts = {"lane": rows.lane, "model": rows.model, "worker": worker, "device": rows.device}
-    return {"state": rows.state, **{name: _storable(text) for name, text in texts.items()}}
-
-
-def _storable(text: str | None) -> str | None:
-    """One NUL or half of a surrogate pair would make the database refuse the whole batch."""
-    return _UNSTORABLE.sub("\ufffd", text[:LONGEST_TEXT]) if text else None
+    return {"state": rows.state, **{name: storable(text) for name, text in texts.items()}}

@@ -1,9 +1,11 @@
 import os
 import sys
+import time
 
 from celery.exceptions import WorkerLostError
 
 from celery_gpu import gpu_model, gpu_task
+from celery_gpu.testing import allocate
 
 from ..apps.lab import app, declare, do, many  # noqa: F401
 
@@ -13,6 +15,19 @@ declare("wide", "1GB", gpus=2)
 @gpu_task(name="refuse", model="small")
 def refuse(model, text):
     raise ValueError(f"can't read {text!r}")
+
+
+@gpu_task(name="overflow", model="a")
+def overflow(model, text):
+    try:
+        allocate("100GB")
+    except RuntimeError as error:
+        raise ValueError(text) from error
+
+
+@gpu_model(vram="1GB", load_timeout=0.2)
+def endless(device):
+    time.sleep(60)
 
 
 @gpu_model(vram="1GB")

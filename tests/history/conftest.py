@@ -5,6 +5,7 @@ import pytest
 import sqlalchemy as sa
 
 from celery_gpu.errors import ProgramError
+from celery_gpu.history import sink as sink_module
 from celery_gpu.history.database import Database
 from celery_gpu.history.location import locate
 from tests.local.postgresql import LocalPostgreSQL
@@ -46,3 +47,9 @@ def url(request, tmp_path):
 def database(url):
     with contextlib.closing(Database(locate(url, None))) as opened:
         yield opened
+
+
+@pytest.fixture
+def without_waiting_for_a_lull(monkeypatch):
+    monkeypatch.setattr(sink_module, "_QUIET", 0)
+    monkeypatch.setattr(sink_module, "_NICENESS", 0)

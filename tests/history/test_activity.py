@@ -1,9 +1,13 @@
 import random
 import statistics
+from types import SimpleNamespace
 
 import pytest
 
 from celery_gpu.monitoring.activity import WAIT_BUCKETS, WINDOW
+from celery_gpu.scheduling import QueueKey
+from celery_gpu.worker.core.instructions import Record
+from celery_gpu.worker.telemetry import recorder
 from celery_gpu.worker.telemetry.stats import Stats
 from celery_gpu.worker.telemetry.timeline import MOST_SPANS, Timeline, stretches
 
@@ -67,3 +71,19 @@ def test_a_sender_whose_clock_is_ahead_waited_no_time():
     tally = Stats("batch", "a")
     tally.ran(0, [-30.0, 2.0], [1.0, 1.0], [2], 1.0)
     assert tally.series()["wait"]["sum"] == 2
+
+
+def test_of_endless_variants_only_the_latest_figures_are_kept(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_KEPT", 3)
+    figures = recorder.Recorder(
+        SimpleNamespace(history=False), None, "one", SimpleNamespace(later=lambda *_: None)
+    )
+    for name in (name for number in range(10) for name in ("busy", f"v{number}")):
+        job = {"request_dict": {}, "call": None, "eta": None, "queued_at": None, "id": "7f3a", "name": "draw"}
+        figures.attempt(SimpleNamespace(key=QueueKey("batch", name), **job), "REVOKED")
+        figures.record(Record("crashed", SimpleNamespace(name=name, device=SimpleNamespace(label="GPU 0"))))
+    activity = figures.activity([], [])
+    kept = [("busy", 10), ("v8", 1), ("v9", 1)]
+    assert [(each["model"], each["tasks"]["REVOKED"]) for each in activity["series"]] == kept
+    assert [(each["model"], each["crashes"]) for each in activity["models"]] == kept
+    assert len(figures.crashes_on("GPU 0")) == 3

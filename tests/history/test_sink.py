@@ -7,17 +7,13 @@ import time
 import pytest
 
 from celery_gpu.history import sink as sink_module
-from celery_gpu.history.rows import LONGEST_TEXT, without_arguments
+from celery_gpu.history.rows import LONGEST_TEXT
 from celery_gpu.history.sink import Sink
 from celery_gpu.testing import wait_until
 
 from .support import attempts, plan, row, rows_at, writers, written
 
-
-@pytest.fixture(autouse=True)
-def without_waiting_for_a_lull(monkeypatch):
-    monkeypatch.setattr(sink_module, "_QUIET", 0)
-    monkeypatch.setattr(sink_module, "_NICENESS", 0)
+pytestmark = pytest.mark.usefixtures("without_waiting_for_a_lull")
 
 
 def ids(rows):
@@ -101,34 +97,3 @@ def test_rows_outlast_a_restart_of_postgresql(postgresql, postgresql_url, caplog
             postgresql.start()
         assert ids(written(postgresql_url, 2)) == ["before", "during"]
     assert postgresql.password not in caplog.text
-
-
-PROMPT = "Dear doctor,\nmy 'results' are " + "private " * 500
-
-
-@pytest.mark.parametrize(
-    ("error", "arguments", "stored"),
-    [
-        ("ValueError: bad input", (["hi"], {}), "ValueError: bad input"),
-        ("ValueError: hunter2 is wrong", (["hunter2"], {}), "ValueError: <argument> is wrong"),
-        ("KeyError: 'a@b.example'", ([], {"to": {"all": ["a@b.example"]}}), "KeyError: '<argument>'"),
-        (f"ValueError: too long: {PROMPT}", ([PROMPT], {}), "ValueError: too long: <argument>"),
-        (f"ValueError: {PROMPT!r}", ([PROMPT], {}), 'ValueError: "<argument>'),
-        (f"E: {ValueError(repr(PROMPT[:40]))!r}", ([PROMPT[:40]], {}), "E: ValueError('\"<argument>\"')"),
-        (f"ValueError: {PROMPT[:60]}...", ([PROMPT], {}), "ValueError: <argument>"),
-        ("OSError: secret", ([[0.5] * 10**6, "secret"], {}), "OSError: <argument>"),
-        ("ValueError: argument", (["argument", "ValueError"], {}), "ValueError: <argument>"),
-        (
-            r'ServerRefused: {"in": "Zo\u00eb is ill"}',
-            (["Zoë is ill"], {}),
-            'ServerRefused: {"in": "<argument>"}',
-        ),
-        (r'E: "say \"Zoë\" twice"', (['say "Zoë" twice'], {}), 'E: "<argument>"'),
-        (r"ValueError: b'\xffsecret'", ([b"\xffsecret"], {}), "ValueError: b'<argument>'"),
-        ("ValueError: a\n  b", ([], {}), "ValueError: a b"),
-        ("E: " + "1" * 10**6, ([], {}), "E: " + "1" * (LONGEST_TEXT - 6) + "..."),
-    ],
-    ids=range(14),
-)
-def test_an_error_is_cut_short_and_loses_the_arguments_that_it_quotes(error, arguments, stored):
-    assert without_arguments(error, arguments) == stored

@@ -89,16 +89,15 @@ class TestOneWorkersDay:
         assert wide["device"].count("GPU") == 2 and wide["gpu_seconds"] == 2 * wide["seconds"] > 0
 
     def test_no_argument_or_result_is_stored_even_where_an_error_quotes_it(self, day):
-        error = self.rows(day, "private")[0]["error"]
-        assert error.startswith("ValueError: ") and "read" in error and "<argument>" in error
+        assert self.rows(day, "private")[0]["error"] == "ValueError"
         stored = Path(file_of(day)).read_bytes()
-        assert b"private" not in stored and b"sleep:" not in stored
+        assert b"private" not in stored and b"sleep:" not in stored and b"no weights" not in stored
 
     def test_loads_have_rows_too(self, day):
         loads = {row["model"]: row for row in rows_at(file_of(day), loads=True)}
         assert (loads["wide"]["state"], loads["wide"]["lane"]) == ("SUCCESS", "batch")
         assert loads["wide"]["reserved"] >= 2**30 and loads["wide"]["seconds"] > 0
-        assert loads["c"]["state"] == "FAILURE" and "no weights for c" in loads["c"]["error"]
+        assert (loads["c"]["state"], loads["c"]["error"]) == ("FAILURE", "FileNotFoundError")
 
     def test_a_shutdown_writes_the_last_rows_and_leaves_no_writer(self, day):
         assert len(self.rows(day, "last")) == 1
@@ -192,7 +191,11 @@ def test_crashes_that_end_a_task_or_a_load_count_as_crashes_and_as_failures(laun
     setup = launch(APP, "-Q", "batch", env=ON | {"CELERY_GPU_MAX_CRASHES": "1"})
     tasks = setup.tasks
     all_of([tasks.end_once.delay(), tasks.pass_on.delay(), tasks.do.apply_async(model="fatal")])
-    written(file_of(setup), 3)
+    assert {row["task"]: row["error"] for row in written(file_of(setup), 3)} == {
+        "end_once": "WorkerLostError: The runner of small ended during this task: exitcode 1 (try 1).",
+        "pass_on": "WorkerLostError",
+        "do": "WorkerLostError: The runner of fatal ended while loading it: exitcode 1.",
+    }
 
     def total(*words):
         line = setup.celery("gpu", "history", *words).stdout.splitlines()[-1]
@@ -203,3 +206,16 @@ def test_crashes_that_end_a_task_or_a_load_count_as_crashes_and_as_failures(laun
     assert loads == failures == crashes > 0
     assert total("--loads", "--model", "small")[1:] == [0, 0]
     assert [row["task"] for row in rows_at(file_of(setup), state="CRASHED")] == ["end_once"]
+
+
+def test_the_workers_own_errors_say_what_happened_and_quote_nothing(launch):
+    setup = launch(APP, "-Q", "batch", env=ON)
+    tasks = setup.tasks
+    late, large = tasks.do.apply_async(["sleep:30"], time_limit=0.2), tasks.overflow.delay("my-private-words")
+    all_of([late, large, tasks.do.apply_async(model="endless")])
+    assert setup.worker.stop() == 0
+    errors = {row["model"]: row["error"] for row in rows_at(file_of(setup), state="FAILURE")}
+    assert errors["small"] == "TimeLimitExceeded: 0.2"
+    assert errors["endless"] == "LoadTimeout: The model endless did not load within 200 ms."
+    assert errors["a"].startswith("OutOfMemory: overflow on a ran out of memory with GPU 0 to itself: 8 GiB")
+    assert b"private" not in Path(file_of(setup)).read_bytes()

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from ...core import headers
 from ...core.settings import Settings
+from ...history.errors import kept_of
 from ...history.location import locate
-from ...history.rows import Attempts, Load, brief, without_arguments
+from ...history.rows import Attempts, Load
 from ...history.sink import Plan, Sink
 from ...monitoring.activity import Activity, Crashes, ModelActivity, Span
 from ...scheduling import QueueKey
@@ -24,6 +25,8 @@ from .timeline import Timeline, stretches
 _FOLD_AT = 1024  # attempts, so that adding them up holds the GPU thread for about a millisecond
 _FOLD_AFTER = 0.5
 _SHOW_CRASHES_FOR = 3600.0
+_LONGEST_DETAIL = 200
+MOST_KEPT = 10_000  # queues, or models on a device: variants may come and go without end
 _ALIKE = operator.itemgetter(0, 1, 2)
 # What each record counts as, and its outcome on the timeline.
 _RECORDS: dict[
@@ -69,10 +72,8 @@ class Recorder:
                 started = ended
         else:
             resident, ticket, size, started, ended = None, -1, 0, None, time.monotonic()
-        if error.removeprefix("WorkerLostError: ").startswith("The runner of "):
-            error = brief(error)  # the worker's own words, by which the history knows a crash
-        elif error:
-            error = without_arguments(error, (job.args, job.kwargs)) if self._history else ""
+        if error:
+            error = kept_of(error)
         project = request.get(headers.PROJECT)
         self._attempts.append(
             (job.key, resident, state, job.id, job.name, project, error, ticket, size, queued, started, ended)
@@ -95,7 +96,7 @@ class Recorder:
             crashes = Crashes(
                 model=model["model"], count=model["crashes"], last_at=time.time(), cause=it.detail
             )
-            self._crashes[model["device"], model["model"]] = crashes
+            _keep(self._crashes, (model["device"], model["model"]), crashes)
         if outcome:
             self._mark(it, "evict" if it.what == "evicted" else "load", outcome)
 
@@ -134,28 +135,16 @@ class Recorder:
 
     def _model(self, resident: Resident) -> ModelActivity:
         name, device = resident.name, resident.device.label
-        return self._models.setdefault(
-            (name, device),
-            ModelActivity(
-                model=name,
-                device=device,
-                loads=0,
-                failed_loads=0,
-                load_seconds=0.0,
-                evictions=0,
-                out_of_memory=0,
-                crashes=0,
-            ),
-        )
+        model = self._models.get((name, device)) or ModelActivity(
+            model=name, device=device, loads=0, failed_loads=0, load_seconds=0.0, evictions=0,
+            out_of_memory=0, crashes=0,
+        )  # fmt: skip
+        return _keep(self._models, (name, device), model)
 
     def _mark(self, it: Record, kind: Literal["load", "evict"], outcome: str) -> None:
         self._fold()  # the runs that came before it
-        resident, now, lane, detail = (
-            it.resident,
-            time.time(),
-            it.job.key.lane if it.job else "",
-            brief(it.detail),
-        )
+        resident, now, lane = it.resident, time.time(), it.job.key.lane if it.job else ""
+        detail = " ".join(it.detail[:_LONGEST_DETAIL].split())
         for device in resident.devices:
             self._timelines[device.label].add(
                 _span(kind, resident, lane, now - it.seconds, now, 1, outcome, detail)
@@ -165,7 +154,7 @@ class Recorder:
             self._history.add(
                 Load(
                     lane, resident.name, outcome, resident.where, _gpus(resident), project, resident.reserved,
-                    now - it.seconds, now, detail,
+                    now - it.seconds, now, kept_of(it.detail) if outcome == "FAILURE" else detail,
                 )
             )  # fmt: skip
 
@@ -185,9 +174,8 @@ class Recorder:
             if self._history:
                 columns = (ids, tasks, projects, errors, sizes, queued, starts, ends)
                 self._history.add(Attempts(key.lane, key.model, state, where, gpus, to_wall, *columns))
-            if key not in self._stats:
-                self._stats[key] = Stats(*key)
-            self._stats[key].ended(state, len(ends))
+            stats = _keep(self._stats, key, self._stats.get(key) or Stats(*key))
+            stats.ended(state, len(ends))
             if not resident:
                 continue
             calls = dict(zip(tickets, sizes, strict=True))
@@ -196,11 +184,20 @@ class Recorder:
             waits = [start + to_wall - sent for start, sent in zip(starts, queued, strict=True) if sent]
             runs = list(map(operator.sub, ends, starts))
             gpu_seconds = sum(map(operator.truediv, runs, sizes)) * gpus
-            self._stats[key].ran(now, waits, runs, list(calls.values()), gpu_seconds)
+            stats.ran(now, waits, runs, list(calls.values()), gpu_seconds)
             for (start, end, count), device in itertools.product(stretches(starts, ends), resident.devices):
                 self._timelines[device.label].add(
                     _span("run", resident, key.lane, start + to_wall, end + to_wall, count, state)
                 )
+
+
+def _keep[K, V](table: dict[K, V], key: K, value: V) -> V:
+    """A full table forgets the entry that has gone unused longest."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > MOST_KEPT:
+        del table[next(iter(table))]
+    return value
 
 
 def _sane(moment: float | None) -> float | None:
