@@ -94,7 +94,9 @@ class Double:
         return [body for each, body in self.requests if each == path]
 
     def on_double(self, _):
-        told = {key: v for key, v in os.environ.items() if key.startswith(("CUDA_", "VLLM_", "OLLAMA_"))}
+        told = {
+            key: v for key, v in os.environ.items() if key.startswith(("CUDA_", "VLLM_", "OLLAMA_", "LLAMA_"))
+        }
         child = getattr(self, "child", None)
         return {
             "pid": os.getpid(),
@@ -124,7 +126,7 @@ class Double:
                         os._exit(3)
                     raise ConnectionResetError
                 yield event({"content": word})
-            yield event({}, "stop") + "data: [DONE]\n\n"
+            yield event({}, "abort" if prompt.endswith("abort") else "stop") + "data: [DONE]\n\n"
         finally:
             self.generating.discard(mine)
 
@@ -243,6 +245,7 @@ class Llama(Double):
 
 class Ollama(Double):
     size, spilled, loaded, loads, lost_unloads = 1024 * MIB, 0, None, 0, 0
+    crash = "model runner has unexpectedly stopped"
 
     def __init__(self, **settings):
         super().__init__(**settings)
@@ -296,7 +299,7 @@ class Ollama(Double):
             return 400, {"error": "this model does not support generate"}
         self.schedule(body)
         if body.get("prompt") == "crash":
-            lines = [{"response": "a"}, {"error": "model runner has unexpectedly stopped"}]
+            lines = [{"response": "a"}, {"error": self.crash}]
             return (json.dumps(line) + "\n" for line in lines)
         return {"response": body.get("prompt", ""), "done": True}
 

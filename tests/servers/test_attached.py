@@ -189,6 +189,45 @@ def test_an_attached_vllm_is_woken_and_put_back_to_sleep(load, serve):
     assert double.asleep and not double.engine_dead
 
 
+def test_an_answer_that_vllm_aborts_is_not_taken_for_whole(load, serve):
+    with load(vllm("m", url=serve(Vllm()).url)) as resident:
+        with resident.for_task("t") as server:
+            assert list(server.chat('"finish_reason":"abort" quoted')) == [
+                '"finish_reason":"abort"',
+                "quoted",
+            ]
+        with pytest.raises(ServerLost, match="aborted the request"), resident.for_task("t") as server:
+            list(server.chat("half abort"))
+
+
+@pytest.mark.parametrize(
+    "crash", ["llama-server process no longer running: -1", "error reading llama-server chat response: reset"]
+)
+def test_a_crash_is_known_in_the_words_of_an_ollama_that_runs_llama_server(load, serve, crash):
+    lost = pytest.raises(ServerLost, match=crash)
+    with (
+        load(ollama("tiny", url=serve(Ollama(crash=crash)).url)) as resident,
+        lost,
+        resident.for_task("t") as server,
+    ):
+        list(server.stream("/api/generate", {"prompt": "crash"}))
+
+
+def test_a_model_that_a_router_is_still_downloading_is_waited_for(load, serve):
+    double = serve(Llama(router=True, loading_probes=0))
+    double.states = {"good": {"value": "downloading"}}
+    answer = double.on_v1_models
+
+    def on_v1_models(body):
+        if len(double.sent_to("/v1/models")) == 8:
+            double.states["good"] = {"value": "unloaded"}
+        return answer(body)
+
+    double.on_v1_models = on_v1_models
+    with load(llama_cpp("m", url=double.url, model="good", vram="1GB")):
+        assert double.states["good"]["value"] == "loaded"
+
+
 def test_a_server_that_goes_away_loses_its_task_and_is_dead_at_once(load, serve):
     double = serve(Ollama())
     with load(ollama("tiny", url=double.url)) as resident:

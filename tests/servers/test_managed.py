@@ -128,6 +128,11 @@ def test_ollama_is_told_to_leave_what_is_not_reserved_and_not_to_call_out(load):
         assert load.cards[0].used == GIB
     names = ("GPU_OVERHEAD", "CONTEXT_LENGTH", "NUM_PARALLEL", "NO_CLOUD", "NOPRUNE")
     assert [env[f"OLLAMA_{name}"] for name in names] == [str(6 * GIB), "2048", "2", "1", "1"]
+    assert [env[name] for name in ("OLLAMA_VULKAN", "LLAMA_ARG_FIT", "LLAMA_ARG_FIT_TARGET")] == [
+        "0",
+        "on",
+        "6144",
+    ]
     assert env["OLLAMA_HOST"].startswith("127.0.0.1:")
 
 
@@ -144,10 +149,14 @@ def test_a_managed_ollama_model_is_sized_from_its_files_without_a_server(own_nam
         ollama("b", "qwen3:8", env=env).estimate()
 
 
-def test_comfyui_is_told_to_keep_free_what_is_not_reserved(load, tmp_path):
+@pytest.mark.parametrize("flags", ["--reserve-vram", "--reserve-vram --disable-dynamic-vram"])
+def test_comfyui_is_told_to_keep_free_what_is_not_reserved(load, tmp_path, flags):
+    (tmp_path / "comfy").mkdir()
+    (tmp_path / "comfy/cli_args.py").write_text(f"# {flags}")
     (tmp_path / "main.py").write_text(
         f"import runpy, sys; runpy.run_path({str(DOUBLES)!r})['main']('comfy', *sys.argv[1:])"
     )
     with load(comfyui("m", tmp_path, vram="3GB"), "3GB") as resident:
         argv = told(resident)["argv"]
     assert (value_of("--reserve-vram", argv), value_of("--listen", argv)) == ("5.000", "127.0.0.1")
+    assert ("--disable-dynamic-vram" in argv) == ("dynamic" in flags)

@@ -14,6 +14,7 @@ from ..api import Api
 from ..client import ComfyUI, queued_jobs
 from .base import PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request, beyond_reservation
 
+_STATIC = "--disable-dynamic-vram"  # older versions refuse it
 _LEFT_OVER = 256 * MIB  # PyTorch's workspaces, which no unload frees
 
 
@@ -29,6 +30,10 @@ class Comfy(Backend):
         arguments = [str(main), "--listen", "127.0.0.1", "--port", str(port), "--disable-auto-launch"]
         if not place.devices[0].is_gpu:
             return Launch([*arguments, "--cpu"], {})
+        # Its dynamic VRAM counts --reserve-vram from the whole card, and so takes too much of a shared one.
+        flags = main.parent / "comfy/cli_args.py"
+        if flags.is_file() and _STATIC.encode() in flags.read_bytes():
+            arguments.append(_STATIC)
         return Launch([*arguments, "--reserve-vram", f"{beyond_reservation(place) / GIB:.3f}"], {})
 
     def probe(self, api: Api) -> Probe:

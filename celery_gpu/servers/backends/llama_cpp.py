@@ -24,6 +24,7 @@ _ALL_LAYERS = 9999
 _LOAD_TRIES = 3
 _STALE_STOP_SECONDS = 0.25
 _RUNNING = ("loaded", "sleeping")
+_DOWNLOADING = ("downloading", "downloaded")  # the second until the router has listed the files
 
 
 class LlamaCpp(Backend):
@@ -114,6 +115,8 @@ class LlamaCpp(Backend):
         if self.model not in models:
             return Probe("dead", f"{self.no_such_model(api, models)} Give it as model=.")
         status = models[self.model]["status"]
+        if status["value"] in _DOWNLOADING:
+            return Probe("loading")
         if status["value"] == "loading":  # before its own load, `load` does the waiting
             return Probe("loading" if self._router or self.spec.mode == "remote" else "idle")
         if self._router and status["value"] not in _RUNNING:

@@ -1,6 +1,7 @@
 """Ollama."""
 
 import json
+import math
 import os
 import re
 import time
@@ -14,7 +15,7 @@ from ...hosting import Placement
 from ...local import wait_until
 from ...sizing import llama
 from ...sizing.result import DEFAULT_CONTEXT, LIBRARIES_SIZE
-from ...units import GIB, format_size
+from ...units import GIB, MIB, format_size
 from ..api import Api
 from .base import PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request, beyond_reservation
 
@@ -25,7 +26,8 @@ _MARGIN = 1.1  # Ollama plans with larger buffers than llama.cpp, and spills if 
 _NATIVE = ("/api/generate", "/api/chat", "/api/embed", "/api/embeddings")
 _LIBRARY = "registry.ollama.ai/library/"
 _CRASH = re.compile(
-    rb'"(?:error|message)": ?"([^"]*(?:runner has unexpectedly stopped|runner process (?:has term|no longer)'
+    rb'"(?:error|message)": ?"([^"]*(?:runner has unexpectedly stopped|error reading llama-server'
+    rb"|(?:runner|llama-server) process (?:has term|no longer)"
     rb'|error was encountered while running the model)[^"]*)'
 )
 
@@ -97,9 +99,13 @@ class Ollama(Backend):
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_NOPRUNE": "1",  # another Ollama may be pulling into the same folder
             "OLLAMA_SCHED_SPREAD": str(int(len(place.devices) > 1)),
+            "OLLAMA_VULKAN": "0",  # Vulkan sees every card, whichever the process is pinned to
         }
         if place.devices[0].is_gpu:
-            env["OLLAMA_GPU_OVERHEAD"] = str(beyond_reservation(place))
+            # From 0.30 llama.cpp places the layers, and goes by its own variables.
+            spare = beyond_reservation(place)
+            env["OLLAMA_GPU_OVERHEAD"] = str(spare)
+            env |= {"LLAMA_ARG_FIT": "on", "LLAMA_ARG_FIT_TARGET": str(math.ceil(spare / MIB))}
         return Launch(["serve"], env)
 
     def probe(self, api: Api) -> Probe:

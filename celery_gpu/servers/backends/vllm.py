@@ -16,7 +16,7 @@ from ...sizing.sources import Repository, parse_source
 from ...units import GIB
 from ..api import Api
 from ..spec import Spec
-from .base import FOREVER, PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe
+from .base import FOREVER, PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request
 
 _GRAPHS = GIB  # CUDA graphs, and the largest batch that it profiles
 # Repositories often hold the same weights in other formats too.
@@ -28,6 +28,7 @@ huggingface_hub.snapshot_download(
 )
 """
 _REQUESTS = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)", re.M)
+_ABORTED = re.compile(rb'"finish_reason": ?"abort"')
 
 
 class Vllm(Backend):
@@ -111,6 +112,10 @@ class Vllm(Backend):
     def unload(self, api: Api) -> None:
         if not self._is_asleep(api) and api not in self._sleepless:
             self.sleep(api)
+
+    def heard(self, request: Request, ending: bytes) -> str:
+        """A sleep, a pause or a shutdown ends the answers under way as if they were whole."""
+        return "it aborted the request" if _ABORTED.search(ending) else ""
 
     def sleep(self, api: Api) -> None:
         # Sleep during a request can crash it, and a revoked task's takes a moment to stop.
