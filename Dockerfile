@@ -4,6 +4,12 @@ FROM python:3.15-slim
 
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 HF_HOME=/var/cache/huggingface
 
+# Triton, which torch.compile and many models' kernels use, builds a C module when it first runs.
+# For the CPU, torch.compile builds C++.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
 COPY requirements-dev.txt /tmp/constraints.txt
 RUN pip install --constraint /tmp/constraints.txt torch transformers flower
 

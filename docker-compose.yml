@@ -20,6 +20,8 @@ x-worker: &worker
   volumes:
     - ledger:/var/lib/celery-gpu/ledger
     - models:/var/cache/huggingface
+  # PyTorch's data loaders and NCCL need more than Docker's 64 MB. Only what is used takes RAM.
+  shm_size: ${SHM_SIZE:-8gb}
   # A warm shutdown waits for running tasks.
   stop_grace_period: 5m
 
