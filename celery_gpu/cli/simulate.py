@@ -66,6 +66,8 @@ def simulate(
     except UnicodeDecodeError:
         raise ConfigurationError(f"{trace.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     tasks = read_trace(text, known, sizes, loads)
+    if tasks.warning:
+        click.echo(f"Warning: {tasks.warning}", err=True)
 
     results = [_replay(tasks, known, name, cards) for name, cards in fleets.items()]
     report: dict[str, Any] = {"tasks": len(tasks.requests), "models": len(tasks.models), "fleets": results}

@@ -8,13 +8,13 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
 
 from ..core.lanes import Lanes
 from ..errors import ConfigurationError, suggest
 from ..scheduling import ModelSpec
 from ..units import parse_duration, parse_size
+from .dates import is_date, read_dates
 from .replay import Request, SimulatedModel
 
 REQUIRED = ("at_s", "model", "run_s")
@@ -23,6 +23,7 @@ MAX_TASKS = 1_000_000
 HEADER_WITHIN = 20  # rows
 
 _COLUMNS = {name.replace("_", ""): name for name in (*REQUIRED, *OPTIONAL)}
+_DAY_NUMBERS = (40_000, 60_000)  # as spreadsheets count the days from 2009 to 2064
 _TIMES = ("at_s", "run_s", "load_s")
 _DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|(0|\d{4,}|\d+(\.\d{3})+),\d+")
 _DECIMAL_POINT = re.compile(r"\d+\.(\d{1,2}|\d{4,})|(0|\d{4,}|\d+(,\d{3})+)\.\d+")
@@ -33,6 +34,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,. '\u2019]\d{3})+([.,]\d+)?")
 class Trace:
     requests: list[Request]  # in order of arrival, the first at 0 s
     models: list[SimulatedModel]
+    warning: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,16 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
     if not rows:
         raise ConfigurationError("The trace has a header but no tasks. Add one row per task.")
     seconds = _seconds_reader(rows)
-    dated = _date(rows[0].cells.get("at_s", "")) is not None
+    if is_date(rows[0].cells.get("at_s", "")):
+        arrivals = read_dates([row.read("at_s", lambda cell, where: (cell, where)) for row in rows])
+    else:
+        arrivals = [row.read("at_s", seconds) for row in rows]
     names: set[str] = set()
     spellings: dict[str, str] = {}
     sizes: defaultdict[str, list[float]] = defaultdict(list)
     loads: defaultdict[str, list[float]] = defaultdict(list)
     tasks = []
-    for row in rows:
+    for at, row in zip(arrivals, rows, strict=True):
         name = row.read("model", lambda cell, where: _model(cell, where, spellings))
         names.add(name)
         lane = row.cells.get("lane", "").lower() or lanes.default
@@ -75,9 +80,7 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
                 f"lane on line {row.line} is {lane!r}, which is not a lane. {suggest(lane, lanes)} "
                 "Name your own lanes with --lanes."
             )
-        tasks.append(
-            (row.read("at_s", _timestamp if dated else seconds), name, lane, row.read("run_s", seconds))
-        )
+        tasks.append((at, name, lane, row.read("run_s", seconds)))
         if row.cells.get("vram"):
             sizes[name].append(row.read("vram", parse_size))
         if row.cells.get("load_s"):
@@ -100,8 +103,18 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
                 f"The load time of {name!r} is unknown. Add a load_s column, or pass --load-time 20s."
             )
         models.append(SimulatedModel(ModelSpec(name, int(size)), took))
-    first = min(task[0] for task in tasks)
-    return Trace([Request(at - first, name, lane, run) for at, name, lane, run in sorted(tasks)], models)
+    first, last = min(arrivals), max(arrivals)
+    requests = [Request(at - first, name, lane, run) for at, name, lane, run in sorted(tasks)]
+    return Trace(requests, models, _doubt(first, last))
+
+
+def _doubt(first: float, last: float) -> str:
+    if not _DAY_NUMBERS[0] <= first < last <= _DAY_NUMBERS[1]:
+        return ""
+    return (
+        f"at_s runs from {first:.10g} to {last:.10g}, and is read as seconds. If those are a spreadsheet's "
+        "day numbers, these waits are far too long: format the column as 2027-01-31 09:30:00, and save again."
+    )
 
 
 def _model(cell: str, where: str, spellings: dict[str, str]) -> str:
@@ -184,20 +197,3 @@ def _seconds_reader(rows: list[_Row]) -> Callable[[str, str], float]:
         return parse_duration(value if math.isfinite(value) else cell, where)
 
     return seconds
-
-
-def _date(cell: str) -> datetime | None:
-    if not re.match(r"\d{4}-\d\d-\d\d", cell):
-        return None
-    try:
-        return datetime.fromisoformat(cell.replace("Z", "+00:00"))
-    except ValueError:
-        return None
-
-
-def _timestamp(cell: str, where: str) -> float:
-    if (date := _date(cell)) is None:
-        raise ConfigurationError(
-            f"{where} is {cell!r}, but the first row has a date. Write all as 2025-01-31T09:30:00."
-        )
-    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()

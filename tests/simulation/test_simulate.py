@@ -1,4 +1,6 @@
+import dataclasses
 import json
+from datetime import datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
@@ -97,6 +99,17 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved):
         ([], TRACE.replace("100,", "#REF!,"), "at_s on line 3"),
         ([], TRACE.replace("100,sdxl", "100,sdxl."), "an earlier row has 'sdxl'"),
         ([], TRACE.replace("16GB", ""), "pass --vram"),
+        ([], "at_s,model,run_s\n01/02/2027,a,1\n02/02/2027,a,1", "could be day first or month first"),
+        (
+            [],
+            "at_s,model,run_s\n13/02/2027,a,1\n02/13/2027,a,1",
+            "line 3 is '02/13/2027', which is not a date",
+        ),
+        (
+            [],
+            "at_s,model,run_s\n2027/01/02,a,1\n2027/13/02,a,1",
+            "line 3 is '2027/13/02', which is not a date",
+        ),
         ([], "at_s;model;run_s\n1,500;a;1", "for decimals or for thousands"),
     ],
 )
@@ -108,3 +121,34 @@ def test_bad_input_is_refused_with_its_cause(run, args, trace, message):
 
 def test_a_file_in_another_encoding_is_refused_with_the_fix(run):
     assert "Save it as 'CSV UTF-8'" in run("--gpus", "24GB", encoding="utf-16").output
+
+
+def sent_at(*times):
+    return "at_s;model;run_s;vram;load_s\n" + "".join(f"{at};sdxl;30;10GB;1\n" for at in times)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y/%m/%d %H:%M:%S", "%Y/%-m/%-d %-H:%M", "%Y.%m.%d. %H:%M", "%Y年%-m月%-d日 %H:%M",
+        "%Y-%m-%d %H:%M:%S UTC",
+        "%Y-%m-%d %H:%M:%S,000", "%Y-%m-%dT%H%M%S", "%d.%m.%Y %H:%M", "%d/%m/%Y, %H:%M",
+        "%-m/%-d/%y %-I:%M %p",
+        "%d-%b-%y %H:%M", "%B %-d, %Y %-I:%M:%S %p", "%a, %d %b %Y %H:%M:%S +0000",
+    ],
+)  # fmt: skip
+def test_dates_are_read_in_any_usual_form(form):
+    seconds = [0, 60, 13 * 3600, 86400 + 1800]
+    times = [(datetime(2027, 1, 31) + timedelta(seconds=each)).strftime(form) for each in seconds]
+    trace = read(sent_at(*times))
+    assert [dataclasses.astuple(each)[0] for each in trace.requests] == seconds and not trace.warning
+
+
+def test_within_one_day_the_order_of_day_and_month_does_not_matter():
+    assert read(sent_at("01/02/2027 09:00", "01/02/2027 09:01")) == read(sent_at(0, 60))
+
+
+@pytest.mark.parametrize(("times", "warned"), [(["46389", "46389,041667"], True), ([0, 46389], False)])
+def test_times_that_may_be_a_spreadsheets_day_numbers_bring_a_warning(run, times, warned):
+    result = run("--gpus", "24GB", "--json", trace=sent_at(*times))
+    assert json.loads(result.stdout)["tasks"] == 2 and ("day numbers" in result.stderr) == warned
