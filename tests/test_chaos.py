@@ -26,7 +26,7 @@ def test_a_short_run_loses_and_leaks_nothing(what, broker):
 
 
 def test_a_seed_fixes_the_tasks_and_the_faults():
-    first, second = ((make_jobs(500, rng), faults.plan(10, rng)) for rng in map(random.Random, (7, 7)))
+    first, second = ((make_jobs(500, rng), faults.plan(11, rng)) for rng in map(random.Random, (7, 7)))
     assert first == second
     assert sum(map(len, first[0])) == 500
     assert {kind for kind, *_ in first[1]} == faults.KINDS.keys()
@@ -74,6 +74,15 @@ TWICE = [*send("first", 0, 1, 2), *run("first", 1, 10, 11), *run("first", 2, 60,
             [fault("restart broker", 10.5, 20, broker=True), fault("kill worker", 19, worker="worker-1")],
             OWN_PROCESS,
         ),
+        ([fault("fill redis", 10.5, 30, full=True)], "first/0"),
+        (
+            [fault("fill redis", 10.5, 20, full=True), fault("kill worker", 19, worker="worker-1")],
+            OWN_PROCESS,
+        ),
+        (
+            [fault(kind, 9, 30) for kind in ("rolling deploy", "leaking model", "malformed messages")],
+            "first/0",
+        ),
         ([fault("restart broker", 1.5, 1.8, broker=True)], OWN_CONNECTION),
     ],
 )
@@ -103,3 +112,10 @@ def test_a_task_is_exhausted_only_by_three_kills_of_its_own_models_runners():
     kills = [fault("kill runner", 10 + pid, runners=[pid]) for pid in range(4)]
     judge = Judge([*send("first", 0, 1, 2), *loads, *kills], claims_need_connection=False)
     assert [judge.was_exhausted(FIRST, died_at) for died_at in (12.5, 13.5)] == [False, True]
+
+
+@pytest.mark.parametrize(("card", "at", "excused"), [("0", 11, 1), ("1", 11, 0), ("0", 9, 0), ("0", 20, 0)])
+def test_a_load_may_find_its_card_full_only_just_after_a_leak_there(card, at, excused):
+    leak = {"event": "take", "purpose": "leak", "card": "0", "at": 10}
+    load = {"event": "refused", "purpose": "load", "card": card, "at": at}
+    assert Judge([leak, load], claims_need_connection=False).refusals_by_leaks() == excused

@@ -10,10 +10,10 @@ from celery import Celery, signals
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
-from celery_gpu.testing import allocate
+from celery_gpu.testing import OutOfMemoryError, allocate
 
 from ..apps.journal import note
-from .workload import MODELS, answer
+from .workload import LEAK, MODELS, SPECIAL, answer
 
 app = Celery("chaos")
 app.conf.task_create_missing_queue_type = os.environ.get("CHAOS_QUEUES", "classic")
@@ -24,17 +24,29 @@ if WORKER:
     note("process", born=psutil.Process().create_time())
 
 
-def declare(name, size):
-    @gpu_model(name=name, vram=size)
+def take(size, purpose):
+    card = os.environ["CUDA_VISIBLE_DEVICES"]
+    note("take", purpose=purpose, card=card)
+    try:
+        return allocate(size)
+    except OutOfMemoryError:
+        note("refused", purpose=purpose, card=card)
+        raise
+
+
+def declare(name, size, **options):
+    @gpu_model(name=name, vram=size, **options)
     def load(device):
         note("loading", model=name, worker=WORKER)
-        memory = allocate(size)
+        memory = [take(size, "load")]
         time.sleep(float(os.environ.get("CHAOS_LOAD_SECONDS", "0.15")))
         return SimpleNamespace(name=name, memory=memory)
 
 
 for each in MODELS.items():
     declare(*each)
+for name, options in SPECIAL.items():
+    declare(name, "1GB", **options)
 
 
 def spend(keys, seconds):
@@ -43,9 +55,10 @@ def spend(keys, seconds):
     note("ran", keys=keys)
 
 
-@gpu_task(name="work", model="small", bind=True)
-def work(task, model, given=None, *, seconds=0.0, retries=0, deadly=False):
+def work(task, model, given=None, *, seconds=0.0, retries=0, deadly=False, leaks=False, ending=""):
     key = f"{task.request.id}/{task.request.retries}"
+    if leaks:
+        model.memory.append(take(LEAK, "leak"))
     if deadly:
         note("run", keys=[key], seconds=0, worker=WORKER)
         note("fault", kind="crash", runners=[os.getpid()], since=time.time(), until=time.time())
@@ -53,7 +66,20 @@ def work(task, model, given=None, *, seconds=0.0, retries=0, deadly=False):
     spend([key], seconds)
     if task.request.retries < retries:
         raise task.retry(countdown=0.5)
-    return answer(task.request.id, model.name, given)
+    if ending == "raises":
+        raise ValueError("on purpose")
+    result = answer(task.request.id, model.name, given, ending)
+    return streamed(result) if ending == "streams" else result
+
+
+def streamed(result):
+    yield from result
+    return result
+
+
+# Each release adds a task. The client, which is told no release, has them all.
+for release in range(1 + int(os.environ.get("CHAOS_RELEASE", "200"))):
+    gpu_task(name=f"work-{release}", model="small", bind=True)(work)
 
 
 @gpu_task(name="batched", model="small", batch_size=16)
@@ -77,6 +103,6 @@ def blanks(model, items):
 @signals.before_task_publish.connect
 @signals.after_task_publish.connect
 def publishing(signal, sender, headers, **_):
-    if sender in ("work", "batched"):
+    if sender.startswith(("work-", "batched")):
         event = "send" if signal is signals.before_task_publish else "sent"
         note(event, keys=[f"{headers['id']}/{headers['retries']}"], worker=WORKER)

@@ -1,15 +1,21 @@
-"""Striking workers, runners and the broker, and recording in the journal what was hit and when."""
+"""The strikes, which record in the journal what was hit and when."""
 
 import contextlib
+import functools
+import itertools
+import random
 import signal
 import threading
 import time
 
 import psutil
+import redis
 
 from celery_gpu.testing import wait_until
 
-from ..apps.journal import note
+from ..apps.journal import note, notes
+from .malformed import send_malformed
+from .workload import LANES, MODELS, Step
 
 # A kind's share of the faults, and the range of its length in seconds. A lease lasts 12 s.
 KINDS = {
@@ -20,25 +26,44 @@ KINDS = {
     "freeze worker": (14, (0.5, 4)),
     "freeze worker past its lease": (8, (16, 24)),
     "stop broker past the leases": (2, (13, 16)),
+    "fill redis": (7, (2, 15)),
+    "rolling deploy": (3, (1, 3)),  # between one worker and the next
+    "leaking model": (5, (2, 4)),
+    "malformed messages": (5, (0, 0)),
 }
 
 
-def plan(count, rng):
-    """(kind, seconds, a number that picks the victim) for each fault. Even ten hold every kind."""
-    turns = sorted((turn / share, kind) for kind, (share, _) in KINDS.items() for turn in range(count))
+def plan(count, rng, kinds=KINDS):
+    """(kind, seconds, a number that picks the victim) for each fault. Every kind comes before any repeats."""
+    turns = sorted((turn / KINDS[kind][0], kind) for kind in kinds for turn in range(count))
     kinds = [kind for _, kind in turns[:count]]
     rng.shuffle(kinds)
     return [(kind, rng.uniform(*KINDS[kind][1]), rng.randrange(1 << 30)) for kind in kinds]
 
 
 class Striker:
-    def __init__(self, rig):
-        self.rig = rig
+    def __init__(self, rig, client):
+        self.rig, self._client = rig, client
+        self.steps, self.malformed = [], []  # that the strikes have sent
+        self._ids = itertools.count()
         self._thaws = []
         self._frozen = set()
 
     def strike(self, kind, seconds, pick):
-        if "broker" in kind:
+        self.rig.check_workers()
+        if kind == "fill redis":
+            self._fill_redis(kind, seconds)
+        elif kind == "rolling deploy":
+            self._deploy(kind, seconds, random.Random(pick))
+        elif kind == "leaking model":
+            with self._recording(kind):  # two cards' worth, in the top lane so that the model stays
+                self.send(32, seconds, random.Random(pick), ["leaky"], LANES[:1], leaks=True, seconds=0.1)
+        elif kind == "malformed messages":
+            rng = random.Random(pick)
+            with self._recording(kind):
+                queue = rng.choice(LANES), rng.choice(list(MODELS))
+                self.malformed += send_malformed(self.rig, *queue, f"bad{next(self._ids)}")
+        elif "broker" in kind:
             self._restart_broker(kind, seconds)
         elif "runner" in kind:
             runner = self._choose(self._runners, pick, "a runner")
@@ -58,6 +83,19 @@ class Striker:
                 # As a suspended machine, or as one stuck process whose runners go on.
                 family = worker.descendants() if pick // 7 % 2 else []
                 self._freeze(kind, [psutil.Process(worker.pid), *family], seconds, worker=worker.life)
+
+    def send(self, count, over, rng, models, lanes=LANES, **options):
+        steps = [self._step(rng.choice(list(models)), rng.choice(lanes), **options) for _ in range(count)]
+        self._send([[step] for step in steps], over)
+
+    def _step(self, model, lane, **options):
+        return Step(f"s{next(self._ids)}", model, lane, **options)
+
+    def _send(self, jobs, over):
+        """Tasks beyond the workload, which are judged with it. Returns once the broker has them."""
+        self.steps += itertools.chain(*jobs)
+        self._client.send(jobs, over)
+        self._client.flush()
 
     def wait_for_thaws(self):
         for timer in self._thaws:
@@ -97,6 +135,43 @@ class Striker:
             self.rig.broker.kill()
             time.sleep(seconds)
             self.rig.broker.start()
+
+    def _fill_redis(self, kind, seconds):
+        """The broker's, or beside RabbitMQ the backend's. Tasks end meanwhile, in each way that writes to it."""
+        step = functools.partial(self._step, "wide", LANES[0], seconds=1.5)
+        link, header = step(), step()
+        jobs = [[step(ending=ending)] for ending in ("", "large", "raises", "streams")]
+        jobs += [[step(retries=1)], [link, step(after=[link])], [header, step(after=[header], joins=True)]]
+        self._send(jobs, 0)
+        with contextlib.suppress(TimeoutError):  # its runner may be frozen
+            wait_until(lambda: notes("run", keys=[f"{header.id}/0"]), 30)
+        with self._recording(kind, full=True), self.rig.cluster.redis.client() as client:
+            client.config_set("maxmemory", 1)
+            with contextlib.suppress(redis.OutOfMemoryError):
+                client.set("probe", "")
+                raise AssertionError("Redis took a write while it should be full.")
+            time.sleep(seconds)
+            client.config_set("maxmemory", 0)
+
+    def _deploy(self, kind, seconds, rng):
+        """The new release's task is sent from when the first worker has it, while the others lack it."""
+        rig = self.rig
+        self.wait_for_thaws()
+        with self._recording(kind):
+            self._wait_until_all_are_ready()
+            rig.release += 1
+            for name in rng.sample(list(rig.workers), len(rig.workers)):
+                rig.stop_worker(rig.workers[name])
+                rig.start_worker(name, rig.workers[name].cards)
+                self._wait_until_all_are_ready()
+                self.send(20, seconds, rng, MODELS, release=rig.release, seconds=0.02)
+
+    def _wait_until_all_are_ready(self):
+        def ready():
+            self.rig.check_workers()
+            return len(self._awake_workers()) == len(self.rig.workers)
+
+        wait_until(ready, 120, "every worker to be ready")
 
     def _freeze(self, kind, processes, seconds, **victim):
         processes = [process for process in processes if process.pid not in self._frozen]

@@ -10,6 +10,8 @@ ACK_SECONDS = 1.0
 NOTICE_SECONDS = 1.0
 # A worker that is frozen for less than this keeps its claims on either broker, with the default lease.
 SAFE_FREEZE = 7.0
+# From the ledger's consent to a load until its loader takes the memory.
+LOAD_SECONDS = 3.0
 RUNNER_TRIES, WORKER_TRIES = 3, 10
 
 OWN_PROCESS = "its runner or worker was hit"
@@ -36,6 +38,8 @@ class Judge:
         self.runs, self.sends = defaultdict(list), defaultdict(list)
         self._model_of = {each["pid"]: each["model"] for each in journal if each["event"] == "loading"}
         self._claims_need_connection = claims_need_connection
+        self.leaks = [each for each in journal if each["event"] == "take" and each["purpose"] == "leak"]
+        self._refusals = [each for each in journal if each["event"] == "refused"]
         for entry in journal:
             event = entry["event"]
             for key in entry.get("keys", ()):
@@ -83,6 +87,8 @@ class Judge:
             if "broker" in fault:
                 if self._claims_need_connection:
                     return OWN_CONNECTION
+            elif "full" in fault:
+                pass  # which may delay a task, and nothing else
             elif "freeze" not in fault["kind"] or (
                 "worker" in fault and fault["until"] - since > SAFE_FREEZE
             ):
@@ -104,6 +110,17 @@ class Judge:
         return (
             sum(self._model_of[pid] == step.model for pid in kills) >= RUNNER_TRIES
             or len(lost) >= WORKER_TRIES
+        )
+
+    def refusals_by_leaks(self):
+        """How often a card was full for a leak, or for a load whose room a leak had just taken."""
+        return sum(
+            any(
+                leak["card"] == each["card"] and 0 <= each["at"] - leak["at"] < LOAD_SECONDS
+                for leak in self.leaks
+            )
+            or each["purpose"] == "leak"
+            for each in self._refusals
         )
 
     def ran_early(self, step):
@@ -131,7 +148,8 @@ class Judge:
 
 
 def _concerns(fault, span):
-    return "broker" in fault or fault.get("worker", "") == span.worker or span.pid in fault.get("runners", ())
+    everyone = "broker" in fault or "full" in fault
+    return everyone or fault.get("worker", "") == span.worker or span.pid in fault.get("runners", ())
 
 
 def _is_near(fault, span):

@@ -17,7 +17,7 @@ from celery_gpu.testing import Cluster
 from tests.local.rabbitmq import LocalRabbitMQ
 
 from ..support import is_alive
-from .workload import CARD, LANES, MODELS
+from .workload import CARD, LANES, MODELS, SPECIAL
 
 APP = "tests.chaos.app"
 
@@ -27,6 +27,11 @@ _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-pe
 _UNHANDLED = re.compile(
     r"Exception in thread|Exception ignored|raised outside body|CRITICAL/(?!.*setup delayed delivery)"
 )
+_MOST_EXITS = 5
+
+
+class WorkersKeepExiting(Exception):
+    """The run is ended, since it would take very long and has failed already."""
 
 
 @contextlib.contextmanager
@@ -54,20 +59,36 @@ class Rig:
         self.tasks = importlib.import_module(APP)
         self.workers = {}  # the latest of each name
         self.journal = []
+        self.release = 0  # that workers start with
+        self.bad_exits = []
         self._read_to = 0
         self._lives = itertools.count()
 
     def start_worker(self, name, cards):
         life = f"worker-{next(self._lives)}"  # also the name of its log
-        env = {"CUDA_VISIBLE_DEVICES": cards, "CHAOS_WORKER": life}
+        env = {"CUDA_VISIBLE_DEVICES": cards, "CHAOS_WORKER": life, "CHAOS_RELEASE": str(self.release)}
         worker = self.cluster.start_worker("-Q", ",".join(LANES), name=name, env=env, wait=False)
         worker.life, worker.cards = life, cards
         self.workers[name] = worker
         return worker
 
     def check_workers(self):
-        for worker in self.workers.values():
-            assert worker.running, f"{worker.life} exited by itself. Its log ends:\n{worker.log_tail()}"
+        """One that has exited is started again, as by a service manager, so that the rest can be judged."""
+        for name, worker in list(self.workers.items()):
+            if not worker.running:
+                self.bad_exits.append(f"{worker.life} exited by itself:\n{worker.log_tail(25)}")
+                if len(self.bad_exits) > _MOST_EXITS:
+                    raise WorkersKeepExiting
+                self.start_worker(name, worker.cards)
+
+    def stop_worker(self, worker):
+        """A warm shutdown, which has to work whatever came before."""
+        try:
+            if status := worker.stop(60):
+                self.bad_exits.append(f"{worker.life} stopped with status {status}:\n{worker.log_tail(25)}")
+        except TimeoutError as error:
+            self.bad_exits.append(f"{worker.life}: {error}")
+            worker.kill()
 
     def unhandled_errors(self):
         """A thread can die, and the worker do without it for a long time before anything is lost."""
@@ -101,7 +122,7 @@ class Rig:
     def messages(self):
         """How many the broker holds, by place. RabbitMQ shows claimed ones only once given back."""
         with self.store() as store, self.cluster.redis.client() as client:
-            counts = store.depths([f"{lane}.{model}" for lane in LANES for model in MODELS])
+            counts = store.depths([f"{lane}.{model}" for lane in LANES for model in MODELS | SPECIAL])
             counts["parked"] = store.delayed()
             counts["claimed"] = sum(map(client.hlen, client.scan_iter("*claims*", 10_000, "hash")))
         return {place: count for place, count in counts.items() if count}

@@ -7,6 +7,9 @@ from celery import chain, chord
 
 CARD = "8GB"
 MODELS = {"small": "1GB", "a": "3GB", "b": "3GB", "c": "4GB", "d": "2GB", "big": "7GB"}
+# Only strikes use these. One keeps its leak in a single runner, and one has many tasks in flight.
+SPECIAL = {"leaky": {"max_copies": 1}, "wide": {"concurrency": 8}}
+LEAK = "500MB"
 LANES = ("realtime", "interactive", "batch")
 _KINDS = {
     "burst": 3,
@@ -20,8 +23,8 @@ _KINDS = {
 }
 
 
-def answer(id, model, given=None):
-    return [id, model, given]
+def answer(id, model, given=None, ending=""):
+    return [id, model, "x" * 2**21 if ending == "large" else given]
 
 
 @dataclass
@@ -34,19 +37,24 @@ class Step:
     retries: int = 0
     countdown: float = 0.0
     deadly: bool = False  # kills its runner every time, so it must end as a dead letter
+    leaks: bool = False  # leaves memory behind in its model
+    ending: str = ""  # "large", "raises" or "streams"
+    release: int = 0  # the first that has its task
     after: list[Step] = field(default_factory=list)
     joins: bool = False  # a chord's body
 
     @property
     def expected(self):
         given = [step.expected for step in self.after]
-        return answer(self.id, self.model, given if self.joins else next(iter(given), None))
+        return answer(self.id, self.model, given if self.joins else next(iter(given), None), self.ending)
 
     def signature(self, tasks):
         if self.batched:
             call = tasks.batched.s(self.id)
         else:
-            call = tasks.work.s(seconds=self.seconds, retries=self.retries, deadly=self.deadly)
+            task = tasks.app.tasks[f"work-{self.release}"]
+            options = ("seconds", "retries", "deadly", "leaks", "ending")
+            call = task.s(**{name: getattr(self, name) for name in options})
         return call.set(task_id=self.id, model=self.model, lane=self.lane, countdown=self.countdown or None)
 
 
