@@ -14,6 +14,7 @@ from ..broker import Admin, DeadLetter, open_admin
 from ..broker.notices import Profile
 from ..broker.queues import QueueStatus, profiles_by_id, read_queues, unserved
 from ..client.plugin import Plugin
+from ..compat.full_redis import let_bookkeeping_through
 from ..errors import BrokerUnavailable
 from .activity import Activity, Crashes
 
@@ -175,6 +176,7 @@ def ask(app: Any, command: str, hostnames: Sequence[str], timeout: float, **argu
     """The workers' answers by name. It returns as soon as all have answered."""
     if not (names := sorted(set(hostnames))):
         return {}
+    let_bookkeeping_through()  # or a full Redis would refuse the queue for the answers
     try:
         replies = app.control.broadcast(command, arguments, destination=names, reply=True, timeout=timeout)
     except (OperationalError, *app.connection_for_write().connection_errors) as error:

@@ -8,11 +8,13 @@ from typing import Any
 
 from celery import bootsteps
 from kombu.common import ignore_errors
+from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from ..broker import open_admin, open_consumer
 from ..broker.queues import read_profiles, read_queues, unserved
 from ..client.choices import own_queue
 from ..client.plugin import plainly, plugin_for
+from ..compat.full_redis import let_work_through
 from ..compat.worker import call_first, filter_queue_changes, share_requests
 from ..core.lanes import queue_name
 from ..devices import discover
@@ -57,6 +59,13 @@ class GpuWorker(bootsteps.StartStopStep):
         startup.check_tasks(app, settings.lanes)
         startup.check_worker(worker, settings)
         broker = open_consumer(app, settings)
+        if app.connection_for_read().transport.driver_type == "redis":
+            with (
+                contextlib.suppress(BrokerUnavailable),
+                contextlib.closing(open_admin(app, settings)) as admin,
+            ):
+                admin.delayed()  # any question shows whether it is a kind of Redis that won't do
+        let_work_through(app)
         for lane in (
             selection.include & settings.lanes.keys()
         ):  # where a sender without the task's code puts it
@@ -105,6 +114,11 @@ class GpuConsumer(bootsteps.StartStopStep):
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
     _second: Any = None
+
+    def __init__(self, parent: Any, **options: Any) -> None:
+        super().__init__(parent, **options)
+        if parent.controller.gpu:  # Celery would stop the worker at these, where it waits out other outages
+            parent.connection_errors += (OutOfMemoryError, ReadOnlyError)
 
     def start(self, parent: Any) -> None:
         if not (engine := parent.controller.gpu):

@@ -2,10 +2,15 @@
 
 import contextlib
 import subprocess
+import time
 
+import celery
 import pytest
 import redis
 
+import celery_gpu
+from celery_gpu.broker.redis.leases import Leases
+from celery_gpu.compat.full_redis import HEADROOM
 from celery_gpu.local import LocalProcess, LocalRedis, fetch_package, find_program, free_port
 from celery_gpu.local.redis import find_server
 from celery_gpu.testing import wait_until
@@ -142,6 +147,81 @@ def test_workers_drain_a_server_that_is_at_its_memory_limit(serve, start_on):
     with setup.store() as store:
         wait_until(lambda: store.count_dead_letters() == 1)
     assert "unavailable" not in setup.worker.log
+
+
+def test_a_worker_starts_on_a_redis_that_is_full_of_tasks_and_drains_it_into_the_same_redis(launch):
+    setup = launch("tests.broker.app", workers=0, env={"BROKER_TEST_CONF": "{}"})
+    setup.tasks.configure()
+    do, client = setup.tasks.do, setup.redis.client()
+    gated = do.delay("wait:go")
+    chained = (do.s("x") | do.s())()
+    joined = celery.chord([do.s("p"), do.s("retry")])(setup.tasks.ordinary.s())
+    bare = setup.app.send_task("brokers.do", ["bare"], queue="batch")
+    backlog = [
+        do.delay(
+            "x" * 20_000,
+        ).id
+        for _ in range(150)
+    ]
+    client.config_set("maxmemory", client.info()["used_memory"] - 100_000)
+    with pytest.raises(Exception, match="maxmemory"):
+        do.delay()
+    worker = setup.start_worker()
+    wait_until(lambda: runs("wait:go"))
+    assert [each["answering"] for each in setup.status()["workers"]] == [True]
+    with pytest.raises(redis.ResponseError, match="maxmemory"):
+        client.lpush("batch.a", "senders are still refused")
+    flag("go").touch()
+    wait_until(lambda: setup.app.AsyncResult(backlog[-1]).successful())
+    results = [each.get(timeout=30) for each in (gated, chained, joined, bare)]
+    assert results == ["a/wait:go", "a/a/x", ["a/p", "a/retry"], "a/bare"]
+    assert worker.running
+
+
+def test_results_take_a_full_redis_only_so_far_past_its_limit(serve):
+    client = serve("--maxmemory", "4mb").client()
+    with pytest.raises(redis.ResponseError, match="maxmemory"):
+        for number in range(1000):
+            client.eval(HEADROOM + "redis.call('SET', KEYS[1], ARGV[1])", 1, number, "x" * 20_000)
+    assert 5.8 < client.info()["used_memory"] / 2**20 < 6.2
+
+
+@pytest.mark.parametrize("step", [-3600, -30, 0, 30, 3600])
+def test_a_step_of_the_servers_clock_neither_ends_a_live_lease_nor_prolongs_a_dead_one(step):
+    leases, over_at = Leases(12), {}
+    for now in range(100, 160, 2):
+        stepped = lambda moment: moment + step * (moment > 101)  # noqa: E731
+        ends = {b"dead-12.0": 100 + 12, b"live-12.0": stepped(now - 1.9) + 12}
+        ends[b"patient-60.0"] = stepped(now // 10 * 10) + 60
+        for worker, _ in leases.over({k: b"%f" % v for k, v in ends.items()}, stepped(now), now):
+            over_at.setdefault(worker, now)
+    assert over_at == {b"dead-12.0": 112}
+
+
+def test_a_lease_that_a_clock_step_has_ended_early_is_not_taken_over(serve, start_on):
+    server = serve()
+    setup, client = start_on(server.url, {}, workers=0, lease=2), server.client()
+    setup.tasks.do.delay()
+    holder, other = setup.hand(), setup.hand()
+    holder.claim(1)
+    for number in range(15):  # the other begins to sweep after half a lease
+        client.zadd("celery_gpu:leases", dict.fromkeys(client.zrange("celery_gpu:leases", 0, -1), number))
+        assert other.listen().intake.upkeep() == []
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("database", [0, 1])
+def test_a_redis_in_cluster_mode_is_refused_by_that_name(serve, start_on, tmp_path, database):
+    options = ("--cluster-config-file", str(tmp_path / "nodes.conf"), "--cluster-port", str(free_port()))
+    server = serve("--cluster-enabled", "yes", *options)
+    setup = start_on(f"redis://127.0.0.1:{server.port}/{database}", {}, workers=0)
+    with pytest.raises(celery_gpu.ConfigurationError, match="is in cluster mode"):
+        celery_gpu.status(setup.app)
+    if not database:
+        done = setup.celery("worker")
+        assert done.returncode == 1
+        assert "can't use Redis Cluster" in done.stderr
+        assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(("policy", "warns"), [("allkeys-lru", True), ("volatile-lru", False)])

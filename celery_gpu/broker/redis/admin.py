@@ -29,7 +29,11 @@ class RedisAdmin(Admin):
     def link(self) -> Connection:
         if self._link is None:
             self.server.open()
-            self._link = Connection(self.server)
+            link = Connection(self.server)
+            if b"cluster" in (link.attempt("HELLO", 2) or ()):
+                link.close()
+                raise self.server.is_a_cluster()
+            self._link = link
         return self._link
 
     def close(self) -> None:
@@ -70,6 +74,10 @@ class RedisAdmin(Admin):
     def workers(self) -> list[str]:
         return [worker.decode() for worker in self.link.call("ZRANGE", self.key("leases"), 0, -1)]
 
+    def lease_ends(self) -> dict[bytes, bytes]:
+        flat = self.link.call("ZRANGE", self.key("leases"), 0, -1, "WITHSCORES")
+        return dict(zip(flat[::2], flat[1::2], strict=True))
+
     def read_notices(self, names: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Any]:
         texts = self.link.call("MGET", *(self.key("notice", *name) for name in names)) if names else ()
         return {name: text and json.loads(text) for name, text in zip(names, texts, strict=True)}
@@ -86,11 +94,11 @@ class RedisAdmin(Admin):
         return [self.key("dead"), self.key("dead_index")]
 
     def count_dead_letters(self) -> int:
-        return int(self.link.call("ZCOUNT", self.dead_keys[1], self._now(), "+inf"))
+        return int(self.link.call("ZCOUNT", self.dead_keys[1], self.now(), "+inf"))
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         letters, index = self.dead_keys
-        ids = self.link.call("ZRANGEBYSCORE", index, self._now(), "+inf")
+        ids = self.link.call("ZRANGEBYSCORE", index, self.now(), "+inf")
         for start in range(0, len(ids), _PAGE):
             for text in filter(None, self.link.call("HMGET", letters, *ids[start : start + _PAGE])):
                 yield DeadLetter(**json.loads(text)["letter"])
@@ -118,8 +126,9 @@ class RedisAdmin(Admin):
         self.link.call("ZREM", self.dead_keys[1], *ids)
         return count
 
-    def _now(self) -> int:
-        return int(self.link.call("TIME")[0])
+    def now(self) -> float:
+        seconds, microseconds = self.link.call("TIME")
+        return int(seconds) + int(microseconds) / 1e6
 
     def can_drop_queues(self) -> str | None:
         """The eviction policy, if it lets the server delete keys that have no expiry."""

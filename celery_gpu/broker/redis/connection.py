@@ -9,7 +9,7 @@ from typing import Any
 import redis
 
 from ...core.lanes import Lanes
-from ...errors import BrokerUnavailable
+from ...errors import BrokerUnavailable, ConfigurationError
 
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0, "socket_keepalive": True}
 _FAULTS = (redis.RedisError, OSError)
@@ -30,6 +30,8 @@ class Server:
             self._kombu.ensure_connection(max_retries=1, interval_start=0, reraise_as_library_errors=False)
             self.channel = self._kombu.default_channel
         except Exception as error:
+            if "cluster mode" in str(error):  # which has no database but 0
+                raise self.is_a_cluster() from error
             self._kombu.maybe_switch_next()
             raise self.unavailable(error) from error
         pool = self.channel.pool
@@ -50,6 +52,12 @@ class Server:
 
     def unavailable(self, error: BaseException) -> BrokerUnavailable:
         return BrokerUnavailable(f"Redis at {self.address} is unavailable: {str(error).rstrip('.')}.")
+
+    def is_a_cluster(self) -> ConfigurationError:
+        return ConfigurationError(
+            f"Redis at {self.address} is in cluster mode, and GPU tasks can't use Redis Cluster: a claim "
+            "changes several keys at once. Use a Redis with `cluster-enabled no`, Sentinel, or RabbitMQ."
+        )
 
     def key(self, *parts: str) -> str:
         return self.prefix + ":".join(("celery_gpu", *parts))

@@ -8,7 +8,6 @@ import base64
 import contextlib
 import json
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +23,7 @@ from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
 from .admin import RedisAdmin, encode_letter
 from .connection import Connection
+from .leases import Leases, new_worker_id
 from .watch import Watch
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _TOMBSTONE_SECONDS = 30 * 86400
 _LOAD_NOTICE_MS = 100  # long enough for a worker's notice to reach the others
 _SERIALS_PER_SWEEP = 1_000_000
+_WORKERS_PER_SWEEP = 8
 _decode = json.JSONDecoder().decode
 _decode_typed = json.JSONDecoder(object_hook=object_hook).decode
 
@@ -41,7 +42,7 @@ class RedisConsumer(Consumer):
     def __init__(self, app: Celery, settings: Settings) -> None:
         self._settings = settings
         self._admin = RedisAdmin(app, settings)
-        self._worker = secrets.token_hex(8)
+        self._worker, self._leases = new_worker_id(settings.lease), Leases(settings.lease)
         self._serial = 0
         self._held: set[bytes] = set()
         self._acks: list[bytes] = []
@@ -170,8 +171,7 @@ class RedisConsumer(Consumer):
 
     def _post(self, topic: str) -> None:
         key = self._admin.key("notice", self._worker, topic)
-        # A server at its memory limit refuses this, and only workers that go on claiming can relieve it.
-        self._link.attempt("SET", key, self._published[topic], "PX", int(self._settings.lease * 1000))
+        self._link.script("post", [key], self._published[topic], int(self._settings.lease * 1000))
 
     def register_load(self, model: str) -> bool:
         key = self._admin.key("loading", model)
@@ -186,10 +186,13 @@ class RedisConsumer(Consumer):
         self._watch.check_alive()
         self._check_in()
         self._upkept_at = now
+        ends = self._admin.lease_ends()
+        ends.pop(self._worker.encode(), None)
+        over = self._leases.over(ends, self._admin.now(), now)
         # After an outage every lease looks old. Their owners get time to renew.
         if time.monotonic() - now > lease / 4:
             self._in_touch_since = time.monotonic()
-        return self._sweep() if now - self._in_touch_since >= lease / 2 else []
+        return self._sweep(over) if now - self._in_touch_since >= lease / 2 else []
 
     def _check_in(self) -> None:
         if not self._renew(self._link):
@@ -204,12 +207,13 @@ class RedisConsumer(Consumer):
         for topic in self._published:
             self._post(topic)
 
-    def _sweep(self) -> list[Claim]:
+    def _sweep(self, over: Sequence[tuple[bytes, bytes]]) -> list[Claim]:
         key = self._admin.key
         serial, self._serial = self._serial, self._serial + _SERIALS_PER_SWEEP
         keys = [key("leases"), key("claims", self._worker), *self._admin.dead_keys]
+        leases = [word for lease in over[:_WORKERS_PER_SWEEP] for word in lease]
         taken = self._link.script(
-            "sweep", keys, key("claims", ""), key("swept", ""), serial, self._worker, _TOMBSTONE_SECONDS
+            "sweep", keys, key("claims", ""), key("swept", ""), serial, _TOMBSTONE_SECONDS, *leases
         )
         pairs = zip(taken[::2], taken[1::2], strict=True)
         return [self._hold(self._queue_of(receipt), receipt, raw) for receipt, raw in pairs]
@@ -236,7 +240,7 @@ class RedisConsumer(Consumer):
             link.close()
 
     def _start_afresh(self) -> LeaseLost:
-        self._worker = secrets.token_hex(8)
+        self._worker = new_worker_id(self._settings.lease)
         self._held, self._acks, self._endings = set(), [], []
         return LeaseLost("This worker was out of touch for longer than its lease (gpu_lease).")
 

@@ -31,6 +31,8 @@ class _Keys(Protocol):
     def dead_keys(self) -> list[str]: ...
     def key(self, *parts: str) -> str: ...
     def workers(self) -> list[str]: ...
+    def lease_ends(self) -> dict[bytes, bytes]: ...
+    def now(self) -> float: ...
     def can_drop_queues(self) -> str | None: ...
 
 
@@ -168,13 +170,9 @@ class RedisPeek(Peek):
                     return replace(found, worker=worker)
         return None
 
-    def _now(self) -> float:
-        seconds, microseconds = self._admin.link.call("TIME")
-        return int(seconds) + int(microseconds) / 1e6
-
     def newest_letters(self, limit: int) -> list[DeadLetter]:
         index = self._admin.dead_keys[1]
-        ids = self._admin.link.call("ZREVRANGEBYSCORE", index, "+inf", self._now(), "LIMIT", 0, limit)
+        ids = self._admin.link.call("ZREVRANGEBYSCORE", index, "+inf", self._admin.now(), "LIMIT", 0, limit)
         return [letter for each in ids if (letter := self.letter(each.decode()))]
 
     def letter(self, task_id: str) -> DeadLetter | None:
@@ -195,11 +193,7 @@ class RedisPeek(Peek):
         return found
 
     def silences(self) -> dict[str, float]:
-        flat, now = (
-            self._admin.link.call("ZRANGE", self._admin.key("leases"), 0, -1, "WITHSCORES"),
-            self._now(),
-        )
-        ends = zip(flat[::2], flat[1::2], strict=True)
+        ends, now = self._admin.lease_ends().items(), self._admin.now()
         return {worker.decode(): max(0.0, now - float(end) + self._lease) for worker, end in ends}
 
     def left_cleanly(self, worker: str) -> bool:
