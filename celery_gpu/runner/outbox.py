@@ -16,6 +16,7 @@ from celery.app.trace import task_has_custom
 from redis import RedisError
 
 from ..broker.redis.connection import pack
+from ..compat.full_redis import HEADROOM
 from ..compat.results import collect_results, is_plain_redis, let_wait
 from ..compat.tracer import has_receivers
 from ..core.torch_memory import torch_memory
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_HOLD = 0.01
 _MEASURE_EVERY = 0.5
 _LARGE = 1 << 20
-_SCRIPT = (resources.files(__package__) / "store_results.lua").read_bytes()
+_SCRIPT = HEADROOM.encode() + (resources.files(__package__) / "store_results.lua").read_bytes()
 
 
 class _Writer:

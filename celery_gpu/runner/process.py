@@ -27,6 +27,7 @@ from ..client.batched_task import BatchedTask
 from ..client.plugin import plugin_for
 from ..client.task import GpuTask
 from ..compat.crashes import send_stacks_to
+from ..compat.full_redis import let_work_through
 from ..compat.results import outlast_outages, watch_reads
 from ..compat.tracer import SplitTracer
 from ..core.torch_memory import torch_memory
@@ -130,6 +131,7 @@ def _open_app(boot: Boot) -> Any:
     for fixup in app._fixups:  # Django's closes database connections around each task
         if hasattr(fixup, "worker_fixup"):
             fixup.worker_fixup.install()
+    let_work_through(app)
     outlast_outages(app)
     return app
 

@@ -16,6 +16,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ...broker.redis.connection import Server
+from ...compat.full_redis import give_headroom
 from ...core.settings import read_settings
 from ...errors import BrokerUnavailable, ConfigurationError
 from ..plugin import installed
@@ -119,6 +120,7 @@ class Channel:
         options |= {"protocol": 2, "socket_timeout": 10.0, "retry": Retry(NoBackoff(), 0)}
         options |= {"decode_responses": False, "max_connections": 2**20}
         own = redis.ConnectionPool(connection_class=pool.connection_class, **options)
+        give_headroom(own)
         return _Redis(redis.Redis(connection_pool=own), prefix, pool)
 
 
