@@ -92,7 +92,15 @@ class Consumer(ABC):
     def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
         """Up to `limit` messages in their order, and the depth that is left. Flushes first."""
 
-    # The next four only take note. `flush()` carries them out, after an outage if need be.
+    @abstractmethod
+    def holds(self, claim: Claim) -> bool:
+        """False once it has been ended, or lost with the lease."""
+
+    # From here to `flush()`, they only take note. That carries them out, after an outage if need be.
+
+    @abstractmethod
+    def mark_started(self, claim: Claim) -> None:
+        """Whoever gets the message after this worker, in whatever way, finds the header STARTED."""
 
     @abstractmethod
     def ack(self, claim: Claim) -> None: ...

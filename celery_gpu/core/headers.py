@@ -21,8 +21,9 @@ WORKERS_LOST = "gpu_workers_lost"
 PREEMPTIONS = "gpu_preemptions"
 ALONE = "gpu_alone"  # why it must not share a batch again
 OUT_OF_MEMORY = "gpu_out_of_memory"  # the bytes it is known to need
+STARTED = "gpu_started"  # with acks_late=False, so it must never run again
 
-MARKS = frozenset({CRASHES, WORKERS_LOST, PREEMPTIONS, ALONE, OUT_OF_MEMORY})
+MARKS = frozenset({CRASHES, WORKERS_LOST, PREEMPTIONS, ALONE, OUT_OF_MEMORY, STARTED})
 
 
 def count(marks: Mapping[str, object], name: str) -> int:

@@ -44,8 +44,7 @@ def tuned(device, variant):
     return load(f"tuned:{variant}")
 
 
-@gpu_task(name="brokers.do", model="a", bind=True)
-def do(task, model, word="hi"):
+def act(task, model, word="hi"):
     """A word such as "wait:gate" or "sleep:2" says what to do."""
     note("run", word=word, model=model, worker=task.request.hostname)
     verb, _, detail = word.partition(":")
@@ -59,6 +58,10 @@ def do(task, model, word="hi"):
         raise task.retry(countdown=0.2)
     note("done", word=word, worker=task.request.hostname)
     return f"{model}/{word}"
+
+
+do = gpu_task(name="brokers.do", model="a", bind=True)(act)
+once = gpu_task(name="brokers.once", model="a", bind=True, acks_late=False)(act)
 
 
 @gpu_task(name="brokers.many", model="a", batch_size=8)

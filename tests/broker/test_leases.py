@@ -64,6 +64,38 @@ def test_a_worker_back_from_a_lost_lease_stops_that_work_and_cannot_ack_it(start
     assert nothing_is_left(setup)
 
 
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=slow)], ids=["killed", "frozen"]
+)
+def test_a_task_that_acks_early_fails_once_when_its_worker_is_lost(start, number):
+    setup = start(lease=2)
+    assert setup.tasks.once.delay().get(timeout=30) == "a/hi"
+    result = setup.tasks.once.apply_async([TASK], link_error=setup.tasks.do.si("errback"))
+    wait_until(lambda: runs(TASK))
+    first, _ = setup.worker, setup.start_worker()
+    first.signal(number)
+    with pytest.raises(WorkerLostError, match="never runs twice"):
+        result.get(timeout=30)
+    if number == signal.SIGSTOP:
+        first.signal(signal.SIGCONT)
+        first.wait_for_log("out of touch for longer than its lease")
+    wait_until(lambda: runs("errback"))
+    assert nothing_is_left(setup)
+    assert [len(runs(word)) for word in ("hi", TASK, "errback")] == [1, 1, 1]
+    with setup.store() as store:
+        assert [letter.id for letter in store.dead_letters()] == [result.id]
+
+
+@slow
+def test_a_task_that_acks_early_still_runs_if_it_was_only_claimed(start):
+    setup = start(workers=0, lease=2)
+    result = setup.tasks.once.delay("dawdle:2")  # in a handler, before its start
+    setup.start_worker().wait_for_log("received")
+    setup.worker.kill()
+    setup.start_worker()
+    assert result.get(timeout=30) == "a/dawdle:2"
+
+
 @slow
 def test_a_task_is_given_up_when_it_has_lost_too_many_workers(start):
     setup = start(workers=0, lease=2, env={"CELERY_GPU_MAX_WORKERS_LOST": "3"})

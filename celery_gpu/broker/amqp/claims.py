@@ -40,7 +40,7 @@ class Claims:
     ) -> None:
         self.unacked = Unacked()
         self.redelivery = Redelivery(self.unacked, peers, publisher, settings.lease)
-        self.condemned: list[Held] = []  # their worker has been lost too often
+        self.condemned: list[Held] = []  # their worker has been lost too often, or once after their start
         self.awaited: dict[str, list[Held]] = {}  # out of doubt, for the queue that is being claimed from
         self._settings, self._publisher, self._peers, self._watch = settings, publisher, peers, watch
         self._locked = locked
@@ -172,7 +172,10 @@ class Claims:
         self.unacked.held[held] = None
         front = names.FRONT + queue
         overtakes = self._copying[queue] or front in self._refilled or self._watch.part(front)
-        if self._lost_its_worker(doubt):
+        if held.key in self.redelivery.started:
+            self.mark_started(held)
+            self.condemned.append(held)
+        elif self._lost_its_worker(doubt):
             lost = 1 + headers.count(messages.headers_of(held.raw), headers.WORKERS_LOST)
             # The first redelivery may come of nothing but the server's restart.
             if lost >= max(2, self._settings.max_workers_lost):
@@ -208,6 +211,11 @@ class Claims:
 
     # Out
 
+    def mark_started(self, held: Held) -> None:
+        held.started = True
+        held.raw.properties["application_headers"] = messages.headers_of(held.raw) | {headers.STARTED: True}
+        self.redelivery.note_start(held)
+
     def ack(self, held: Held) -> None:
         self.unacked.finish(held)
         self.redelivery.note_ack(held)
@@ -219,11 +227,12 @@ class Claims:
     def put_back(self, helds: Sequence[Held]) -> None:
         worn = any(messages.deliveries(held.raw) >= _MOST_RETURNS for held in helds)
         for held in helds:
-            if worn and held.tag is not None:
+            if (worn or held.started) and held.tag is not None:
                 self.to_front(held, {})
                 continue
             self.unacked.drop(held)
-            self.unacked.remember(held.key, RELEASED)
+            if not held.started:
+                self.unacked.remember(held.key, RELEASED)
             if held.tag is not None:
                 self._returns.append(held)
 

@@ -234,6 +234,15 @@ class AmqpConsumer(Consumer):
         held = self._claims.unacked.held
         return [claim.receipt for claim in claims if claim.receipt in held and not claim.receipt.ending]
 
+    def holds(self, claim: Claim) -> bool:
+        with self._lock:
+            return bool(self._live([claim]))
+
+    def mark_started(self, claim: Claim) -> None:
+        with self._lock:
+            for held in self._live([claim]):
+                self._claims.mark_started(held)
+
     def ack(self, claim: Claim) -> None:
         with self._lock:
             for held in self._live([claim]):
@@ -275,7 +284,7 @@ class AmqpConsumer(Consumer):
             return True
 
     def upkeep(self) -> list[Claim]:
-        """Only messages that have lost their worker too often: the rest have been put back already."""
+        """Only messages that must not run again: the rest have been put back already."""
         with self._using():
             self._check_lease()
             condemned, self._claims.condemned = self._claims.condemned, []

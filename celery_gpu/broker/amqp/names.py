@@ -9,6 +9,7 @@ CATALOGUE = "celery_gpu.queues"
 DUE = "celery_gpu.due"  # where delays end; its consumers are the workers
 DEAD = "celery_gpu.dead"
 ACKED = "celery_gpu.acked"  # JSON lists of the keys of messages that workers have acked
+STARTED = "celery_gpu.started"  # and of those with acks_late=False that are running
 INBOX = "celery_gpu.inbox."
 LOADING = "celery_gpu.loading."
 FRONT = "celery_gpu.front."  # messages that were put back changed, and go before the rest of their queue
@@ -48,7 +49,7 @@ def arguments(app: Any, name: str) -> dict[str, Any]:
     # A classic front would mark all of its tasks redelivered at each restart, and each would be charged.
     if name.startswith(FRONT):
         return {"x-queue-type": "quorum"}  # with no delivery limit, returns would go to the back
-    if name == ACKED:
+    if name in (ACKED, STARTED):
         return {"x-queue-type": "classic", "x-max-length": 4000, "x-max-length-bytes": 1 << 20}
     if name in (DUE, DEAD):
         return KEPT

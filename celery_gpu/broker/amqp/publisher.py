@@ -27,6 +27,7 @@ _CONFIRM_WITHIN = 5.0  # doubled each time that a connection is given up
 _NEW_FOR = QUORUM_SETTLES + 0.5  # a queue is announced just before it is created
 _REFUSALS_FOR = 15.0
 _AVOID_FOR = 300.0
+_UNWATCHED = (names.DELAY, names.DEAD, names.ACKED, names.STARTED)
 
 
 class Outgoing(NamedTuple):
@@ -169,9 +170,7 @@ class Publisher:
             if trial := known.trial:
                 known.trial = None
                 trial.confirm_channel.close()
-        if to_wake := [
-            queue for queue in arrived if not queue.startswith((names.DELAY, names.DEAD, names.ACKED))
-        ]:
+        if to_wake := [queue for queue in arrived if not queue.startswith(_UNWATCHED)]:
             link.tell({"ring": to_wake})
         if any(
             now - since > self._patience and self._queues[each.queue].proven for _, each, since in self._sent

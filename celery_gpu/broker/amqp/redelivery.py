@@ -22,9 +22,11 @@ class Redelivery:
         self.open: dict[Held, Doubt] = {}
         self.lease_lost = False
         self._unacked, self._peers, self._publisher, self._lease = unacked, peers, publisher, lease
+        self.started: set[str] = set()  # keys, as last read
         self._unrecorded: list[str] = []
+        self._own_started: list[Held] = []
         self._read_after = -1  # how many workers had been lost when the record was last read
-        self._attached_at = self._ask_at = self._record_at = 0.0
+        self._attached_at = self._ask_at = self._record_at = self._repeat_at = 0.0
 
     def attach(self) -> None:
         self._attached_at, self._read_after = time.monotonic(), -1
@@ -39,7 +41,18 @@ class Redelivery:
         if held.source != names.DUE:
             self._unrecorded.append(held.key)
 
+    def note_start(self, held: Held) -> None:
+        """An unacked message can't be changed, so there is a record of these too."""
+        self._own_started.append(held)
+        self._repeat_at = 0.0
+
     def record(self, *, now: bool = False) -> None:
+        if self._own_started and time.monotonic() >= self._repeat_at:  # again, since it keeps only the latest
+            self._repeat_at = time.monotonic() + self._lease / 6
+            self._own_started = [held for held in self._own_started if held in self._unacked.held]
+            self._publisher.send(
+                as_json([held.key for held in self._own_started]), names.STARTED, lambda: None
+            )
         if self._unrecorded and (now or time.monotonic() >= self._record_at):
             self._publisher.send(as_json(self._unrecorded), names.ACKED, lambda: None)
             self._unrecorded, self._record_at = [], time.monotonic() + _RECORD_EVERY
@@ -47,9 +60,13 @@ class Redelivery:
     def _read_record(self, link: Connection) -> bool:
         """False while another worker is reading it, unless that one seems to be stuck."""
         losses = self._peers.losses
-        if self._read_after < losses and (bodies := link.read_all(names.ACKED)) is not None:
-            self._read_after = losses
-            self.on_done([key for body in bodies for key in json.loads(body)])
+        if (
+            self._read_after < losses
+            and (done := _read_keys(link, names.ACKED)) is not None
+            and (started := _read_keys(link, names.STARTED)) is not None
+        ):
+            self._read_after, self.started = losses, set(started)
+            self.on_done(done)
         waited = time.monotonic() - min(doubt.since for doubt in self.open.values())
         return self._read_after == losses or waited > self._lease
 
@@ -119,3 +136,8 @@ class Redelivery:
             self._ask_at = now + _ASK_EVERY
         if keys:
             self._peers.tell({"ask": keys})
+
+
+def _read_keys(link: Connection, queue: str) -> list[str] | None:
+    bodies = link.read_all(queue)
+    return None if bodies is None else [key for body in bodies for key in json.loads(body)]

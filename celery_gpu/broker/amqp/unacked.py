@@ -28,6 +28,7 @@ class Held:
     raw: Any
     tag: int | None  # None once its connection has ended
     ending: bool = False
+    started: bool = False  # with acks_late=False
 
 
 @dataclass(slots=True, eq=False)

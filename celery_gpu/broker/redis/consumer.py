@@ -17,6 +17,7 @@ from celery import Celery
 from kombu import Message
 from kombu.utils.json import object_hook
 
+from ...core import headers
 from ...core.settings import Settings
 from ...errors import BrokerUnavailable
 from ..base import Changes, Claim, Consumer, LeaseLost
@@ -120,6 +121,13 @@ class RedisConsumer(Consumer):
         except Exception:
             message = None
         return Claim(queue, message, (receipt, raw))
+
+    def holds(self, claim: Claim) -> bool:
+        return claim.receipt[0] in self._held
+
+    def mark_started(self, claim: Claim) -> None:
+        receipt, raw = claim.receipt
+        self._endings.append(("keep", receipt, _marked(raw, {headers.STARTED: True}), 0))
 
     def _end(self, claim: Claim) -> bool:
         """False for a claim that was ended already, or lost with the lease."""

@@ -1,12 +1,13 @@
 """Failing a task that the worker has given up on, from as much of its message as can be read."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
-from celery import signals
+from celery import signals, states
 from celery.app import trace
 from celery.app.task import Context
 from kombu.exceptions import OperationalError
@@ -51,10 +52,23 @@ def context_of(claim: Claim) -> Any:
         return Context({**message.headers, **fields})
 
 
+def has_ended(app: Any, context: Any) -> bool:
+    """Whether its outcome is stored, as far as the backend can say."""
+    backend, found = (_task_of(app, context) or app).backend, []
+    if not backend.as_uri().startswith("rpc"):  # where reading would take the result from its owner
+        with contextlib.suppress(Exception):
+            despite_outage(backend, lambda: found.append(backend.get_state(context.id)))
+    return not states.READY_STATES.isdisjoint(found)
+
+
+def _task_of(app: Any, context: Any) -> Any:
+    name = vars(context).get("task")
+    return app.tasks.get(name) if isinstance(name, str) else None
+
+
 def fail(app: Any, context: Any, error: Exception, info: Any) -> None:
     """Store the failure, which releases the task's callers and its chord, and call its handlers."""
-    name = context.get("task")
-    task = app.tasks.get(name) if isinstance(name, str) else None
+    task = _task_of(app, context)
     backend = (task or app).backend
     stores = (
         not task or not _trace.get_actual_ignore_result(task, context) or task.store_errors_even_if_ignored

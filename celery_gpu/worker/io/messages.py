@@ -23,7 +23,7 @@ from ..core.job import Job
 from ..driver import Handlers
 from .connection import Connection
 from .events import Events
-from .failures import context_of, dead_letter, exception_info, fail
+from .failures import context_of, dead_letter, exception_info, fail, has_ended
 from .loop import Loop
 from .request import GpuRequest, decode, request_class
 from .threads import Threads
@@ -55,6 +55,9 @@ class Messages:
         """A message that is not due yet, or can't be read, is dealt with here."""
         try:
             job = self._read(claim, key)
+            if headers.STARTED in job.marks:
+                self._interrupted(claim)
+                return None
             if job.eta and (early := job.eta.timestamp() - time.time()) > 0:
                 self._broker.delay(claim, early)
                 return None
@@ -98,12 +101,33 @@ class Messages:
         if claims:
             logger.warning("A worker was lost. Its %d GPU tasks go back to their queues.", len(claims))
         for claim in reversed(claims):
-            lost = 1 + headers.count(claim.message.headers if claim.message else {}, headers.WORKERS_LOST)
-            if lost < self._settings.max_workers_lost:
+            marks = claim.message.headers if claim.message else {}
+            lost = 1 + headers.count(marks, headers.WORKERS_LOST)
+            if headers.STARTED in marks:
+                self._interrupted(claim)
+            elif lost < self._settings.max_workers_lost:
                 self._broker.release([claim], {headers.WORKERS_LOST: lost})
             else:
                 error = WorkerLostError(f"Its worker was lost {lost} times (gpu_max_workers_lost).")
                 self.give_up(claim, error, str(error))
+
+    def _interrupted(self, claim: Claim) -> None:
+        """Its worker may also have died between storing its outcome and acking it."""
+
+        def known(ended: bool) -> None:
+            if ended:
+                self._broker.ack(claim)
+            else:
+                self.give_up(claim, error, str(error))
+
+        error = WorkerLostError("Its worker was lost, and with acks_late=False a task never runs twice.")
+        look = functools.partial(has_ended, self._app, self._context_of(claim))
+        self._threads.submit(claim.queue.partition(".")[2], look, known)
+
+    def _context_of(self, claim: Claim) -> Any:
+        if claim.message:
+            claim.message.accept = self._accept
+        return context_of(claim)
 
     def give_up(
         self, claim: Claim, error: Exception, reason: str, traceback: str = "",
@@ -123,9 +147,7 @@ class Messages:
             self._broker.dead_letter(claim, dead_letter(claim, self._worker.hostname, reason, traceback))
             then()
 
-        if claim.message:
-            claim.message.accept = self._accept
-        context, info = context_of(claim), exception_info(error, traceback)
+        context, info = self._context_of(claim), exception_info(error, traceback)
         logger.error(
             "Gave up on %s[%s]: %s", context.get("task") or "a message", context.id or claim.queue, reason
         )
@@ -135,6 +157,9 @@ class Messages:
 
     def ack(self, job: GpuRequest) -> None:
         self._loop.call(self._broker.ack, job.claim)
+
+    def mark_started(self, job: GpuRequest) -> None:
+        self._loop.call(self._broker.mark_started, job.claim)
 
     def reject(self, job: GpuRequest, requeue: bool) -> None:
         if requeue:

@@ -50,6 +50,7 @@ class Owner(Protocol):
     rate_limits: bool
 
     def ack(self, job: GpuRequest) -> None: ...
+    def mark_started(self, job: GpuRequest) -> None: ...
     def reject(self, job: GpuRequest, requeue: bool) -> None: ...
     def terminate(self, event: Terminate) -> None: ...
 
@@ -68,7 +69,10 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
     def acknowledge(self) -> None:
         if not self.acknowledged:
             self.acknowledged: bool = True
-            self.owner.ack(self)
+            if self.task.acks_late:
+                self.owner.ack(self)
+            else:  # the claim is kept to the end, so that someone can fail the task if this worker dies
+                self.owner.mark_started(self)
 
     def reject(self, requeue: bool = False) -> None:
         if not self.acknowledged:

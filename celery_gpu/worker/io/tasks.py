@@ -132,7 +132,7 @@ class Tasks:
     def _requeue(self, instruction: Requeue) -> None:
         jobs = cast("Sequence[GpuRequest]", instruction.jobs)
         for job in jobs:
-            if job.acknowledged:
+            if job.acknowledged and self._broker.holds(job.claim):  # or else whoever has it now fails it
                 lost = WorkerLostError(
                     f"The runner of {job.key.model} ended during this task: {instruction.error}."
                     if instruction.state == "CRASHED"
@@ -144,7 +144,7 @@ class Tasks:
                     _state.task_ready(job)
                 if job.call and instruction.marks is not None:
                     self._record(job, instruction.state, instruction.error)
-        self._broker.release([job.claim for job in jobs], instruction.marks)
+        self._broker.release([job.claim for job in jobs if not job.acknowledged], instruction.marks)
 
     def _give_up(self, question: GiveUp) -> None:
         def done() -> None:
@@ -162,6 +162,8 @@ class Tasks:
         if not job.acknowledged:
             _state.task_ready(job)
             job.acknowledge()
+        if not job.task.acks_late:
+            self._broker.ack(job.claim)
         self._record(job, ended, error)
 
     def _record(self, job: GpuRequest, ended: str, error: str) -> None:

@@ -1,4 +1,4 @@
--- Ends claims. Each is done only if this worker still holds it, so sending it twice is harmless.
+-- Ends or changes claims. Each is done only if this worker still holds it, so sending it twice is harmless.
 -- KEYS: claims, parked, dead letters, their index.
 -- ARGV: four for each claim: action, receipt, text (empty for the message as claimed), number.
 local time = redis.call('TIME')
@@ -13,6 +13,8 @@ for i = 1, #ARGV, 4 do
     local at = string.format('%.6f', now + number + i / 4e6)  -- a microsecond apart, to keep their order
     if action == 'release' then
       redis.call('RPUSH', key, text)
+    elseif action == 'keep' then
+      redis.call('HSET', KEYS[1], receipt, text)
     elseif action == 'park' then
       redis.call('ZADD', KEYS[2], at, key .. '\n' .. text)
     elseif action == 'bury' then
