@@ -88,6 +88,7 @@ class Settings:
     max_crashes: int = _setting(3, parse_count)
     max_workers_lost: int = _setting(10, parse_count)
     max_preemptions: int = _setting(3, parse_count)
+    unknown_task_wait: float = _setting(300.0, _at_least_a_second)
     dead_letter_ttl: float = _setting(14 * 86400.0, _at_least_a_second)
     stream_ttl: float = _setting(3600.0, _at_least_a_second)
     max_message_size: int = _setting(64 * MIB, parse_size)

@@ -24,6 +24,9 @@ class Setup:
     log: logging.Logger
     measurements: Measurements = field(default_factory=Measurements)
     labels: frozenset[str] = frozenset()
+    tag: str = ""  # tells it from another worker with the same node name
+    tasks: frozenset[str] = frozenset()  # its GPU tasks, as `aside.label` spells them
+    unknown_task_wait: float = math.inf
     binpack: bool = False
     alone: bool = False  # no other process uses the devices, so they need no watching
     max_crashes: int = 3
