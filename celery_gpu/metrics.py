@@ -91,7 +91,10 @@ def _samples(snapshot: Snapshot | None) -> Iterator[_Sample]:
         if activity := worker.get("activity"):
             yield from _activity(activity, labels)
             depths |= {(series["lane"], series["model"]): 0 for series in activity["series"]}
-    depths |= {(queue["lane"], queue["model"]): queue["depth"] for queue in queues}
+    for queue in queues:  # with what was set aside from it
+        depths[queue["lane"], queue["model"]] = (
+            depths.get((queue["lane"], queue["model"]), 0) + queue["depth"]
+        )
     for (lane, model), depth in depths.items():
         yield "queue_depth", "", {"lane": lane, "model": model}, depth
     totals = {"scheduled_tasks": snapshot.get("scheduled"), "dead_letters": snapshot.get("dead_letters")}

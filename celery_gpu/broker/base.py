@@ -27,6 +27,7 @@ class Claim:
 class Changes:
     depths: dict[str, int] = field(default_factory=dict)
     notices: dict[tuple[str, str], Any] = field(default_factory=dict)  # by (worker, topic); None when gone
+    revokes: Sequence[bytes] = ()  # for `revokes.read`; after `connect()`, all that are kept
 
 
 class Admin(ABC):
@@ -115,6 +116,10 @@ class Consumer(ABC):
     @abstractmethod
     def delay(self, claim: Claim, seconds: float) -> None:
         """Back to its queue after `seconds`."""
+
+    @abstractmethod
+    def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
+        """To the back of another queue, with more headers."""
 
     @abstractmethod
     def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:

@@ -1,5 +1,6 @@
 """What a worker tells everyone about itself, through the broker."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ class Profile:
     models: frozenset[str]  # that fit its budget, in lower case and without variants
     failing: frozenset[str]  # that have lately failed to load on all of its devices
     has_files: frozenset[str]
+    # An earlier release's has neither of these.
+    tasks: frozenset[str] = frozenset()  # its GPU tasks, as `aside.label` spells them
+    tag: str = ""  # new at each start; it also answers to `tagged(hostname, tag)`
 
     def takes(self, lane: str, model: str) -> bool:
         return model.partition(":")[0].lower() in self.models and self.selection.serves(lane, model)
@@ -33,11 +37,22 @@ class Profile:
             "models": sorted(self.models),
             "failing": sorted(self.failing),
             "has_files": sorted(self.has_files),
+            "tasks": sorted(self.tasks),
+            "tag": self.tag,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Profile:
         selection = Selection.from_json(data["queues"])
-        return cls(
-            data["hostname"], selection, *(frozenset(data[key]) for key in ("models", "failing", "has_files"))
-        )
+        names = (frozenset(data.get(key, ())) for key in ("models", "failing", "has_files", "tasks"))
+        models, failing, has_files, tasks = names
+        return cls(data["hostname"], selection, models, failing, has_files, tasks, data.get("tag", ""))
+
+
+def tagged(hostname: str, tag: str) -> str:
+    """What a worker is called while another has the same node name."""
+    return f"{hostname}#{tag}"
+
+
+def node_name(name: str) -> str:
+    return re.sub(r"#[0-9a-f]{6}$", "", name)

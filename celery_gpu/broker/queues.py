@@ -1,19 +1,24 @@
 """The queues that hold tasks, and who takes from them."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypedDict
 
 from ..core.lanes import Lanes, queue_name
 from ..models.model import known_names
-from . import notices
+from . import aside, notices
 from .base import Admin
 from .notices import Profile
+
+SILENCE = 5.0  # a live worker renews its lease more often than this
 
 
 class QueueStatus(TypedDict):
     name: str
     lane: str
     model: str  # empty for a bare lane
+    task: str | None  # if it holds only this task's messages, set aside by a worker that lacks it
     depth: int
     workers: list[str]  # that take from it
     oldest_wait: float | None  # None on RabbitMQ, and for tasks from senders without the plugin
@@ -21,7 +26,24 @@ class QueueStatus(TypedDict):
 
 
 def profiles_by_id(admin: Admin) -> dict[str, Profile]:
-    return {worker: Profile.from_json(notice) for worker, notice in admin.notices(notices.WORKER).items()}
+    """Workers that share a node name get their tags added to it."""
+    profiles = {worker: Profile.from_json(notice) for worker, notice in admin.notices(notices.WORKER).items()}
+    if len({each.hostname for each in profiles.values()}) == len(profiles):
+        return profiles
+    # A notice outlives a killed worker, whose successor has its name, and a lost lease, after which its
+    # worker has a new id.
+    silences, live = admin.peek.silences(), dict[tuple[str, str], str]()
+    for worker in sorted(profiles, key=lambda worker: silences.get(worker, 0.0)):
+        name, tag = profiles[worker].hostname, profiles[worker].tag
+        if silences.get(worker, 0.0) < SILENCE or all(name != other for other, _ in live):
+            live.setdefault((name, tag), worker)
+    counts = Counter(name for name, _ in live)
+    return {
+        worker: replace(
+            profiles[worker], hostname=notices.tagged(name, tag) if tag and counts[name] > 1 else name
+        )
+        for (name, tag), worker in live.items()
+    }
 
 
 def read_profiles(admin: Admin) -> list[Profile]:
@@ -34,18 +56,21 @@ def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list
     names = admin.find_queues() | {queue_name(lane, model) for lane in lanes for model in models}
     queues: list[QueueStatus] = []
     for name, depth in admin.depths(names).items():
-        lane, _, model = name.partition(".")
+        lane, _, rest = name.partition(".")
+        task, model = aside.split(rest)
         if depth:
             takers = {
                 p.hostname
                 for p in profiles
                 if (p.takes(lane, model) if model else p.selection.serves(lane, ""))
+                and (not task or task in p.tasks or task == aside.UNREADABLE)
             }
             queues.append(
                 {
                     "name": name,
                     "lane": lane,
                     "model": model,
+                    "task": task or None,
                     "depth": depth,
                     "workers": sorted(takers),
                     "oldest_wait": None,
@@ -57,8 +82,13 @@ def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list
 
 def unserved(queues: Sequence[QueueStatus]) -> list[str]:
     """A line for each lane that has tasks which no worker takes."""
-    stranded = [queue for queue in queues if not queue["workers"]]
-    lines = []
+    stranded = [queue for queue in queues if not (queue["workers"] or queue["task"])]
+    lines = [
+        f"No worker that takes from {aside.home(queue['name'])} has the task {queue['task']}. Start one that "
+        "does: if no worker has it within gpu_unknown_task_wait, its messages fail."
+        for queue in queues
+        if queue["task"] and not queue["workers"]
+    ]
     for lane in dict.fromkeys(queue["lane"] for queue in stranded):
         own = [queue for queue in stranded if queue["lane"] == lane]
         count = sum(queue["depth"] for queue in own)

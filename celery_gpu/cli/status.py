@@ -12,6 +12,7 @@ import click
 lazy from rich.console import Console
 lazy from rich.text import Text
 
+from ..broker.queues import SILENCE
 from ..errors import BrokerUnavailable, ConfigurationError
 from ..monitoring.activity import describe_crashes
 from ..monitoring.snapshot import DeviceStatus, ModelStatus, Snapshot, WorkerStatus, take_snapshot
@@ -22,7 +23,6 @@ from .queues import queue_notes, queue_table
 
 _BAR = 20
 _MOST_QUEUES = 20
-_SILENCE = 5.0  # a live worker renews its lease more often than this
 
 
 @click.command()
@@ -134,7 +134,7 @@ def _condition(worker: WorkerStatus, now: float) -> str:
     silence = now - worker["last_heard"]
     if worker["state"] != "online":
         return f"{worker['state'].capitalize()}: last heard {format_duration(silence)} ago."
-    if not worker["answering"] and silence > _SILENCE:
+    if not worker["answering"] and silence > SILENCE:
         return f"Not answering, and last heard {format_duration(silence)} ago."
     if not worker["answering"]:
         return "Not answering: it is busy, as with an ordinary task under -P solo, or it is stopping."

@@ -2,12 +2,14 @@
 
 import functools
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
+from ..broker.notices import node_name
 from ..broker.queues import read_profiles
 from ..errors import ConfigurationError, suggest
 from ..monitoring.snapshot import WorkerStatus, ask
@@ -132,8 +134,10 @@ def _choose(hostnames: list[str], destination: Sequence[str]) -> list[str]:
     chosen: set[str] = set()
     # An empty name, as from an unset variable, must not mean every worker.
     for word in [word.strip() for each in destination for word in each.split(",") if word.strip()] or [""]:
-        found = [name for name in hostnames if name == word] or [
-            name for name in hostnames if word.lower() in (name.lower(), *name.lower().split("@"))
+        found = [name for name in hostnames if word in (name, node_name(name))] or [
+            name
+            for name in hostnames
+            if word.lower() in (name.lower(), node_name(name).lower(), *re.split("[@#]", name.lower()))
         ]
         if not found:
             raise ConfigurationError(f"No GPU worker is named {word!r}. {suggest(word, hostnames)}")

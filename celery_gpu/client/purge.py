@@ -1,4 +1,5 @@
-"""`celery purge` and `app.control.purge()`, which would otherwise know nothing of the lanes' queues."""
+"""`celery purge` and `app.control.purge()`, which would otherwise know nothing of the lanes' queues,
+and revokes, which would otherwise reach only the workers that are running."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from ..core.lanes import queue_name
 from ..core.selection import Selection
 from .choices import own_queue
 from .plugin import installed, plainly, plugin_for
-lazy from ..broker import Admin, open_admin
+lazy from ..broker import Admin, open_admin, revokes
 lazy from ..broker.queues import read_queues
 
 
@@ -41,6 +42,17 @@ class Control(control.Control):
         return count + sum(depths.values())
 
     discard_all = purge
+
+    def broadcast(
+        self, command: str, arguments: Any = None, destination: Any = None, connection: Any = None,
+        *args: Any, **options: Any,
+    ) -> Any:  # fmt: skip
+        if command in revokes.COMMANDS:
+            app: Any = self.app
+            with app.connection_or_acquire(connection) as acquired:
+                revokes.record(acquired, plugin_for(app).settings, {**(arguments or {}), **options})
+            arguments = {**(arguments or {}), revokes.RECORDED: True}
+        return super().broadcast(command, arguments, destination, connection, *args, **options)
 
 
 def purge_command(

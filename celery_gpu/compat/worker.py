@@ -1,10 +1,13 @@
 """Joining a worker at the places where Celery has no hook."""
 
+import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery.worker import control, state
+from celery.worker.consumer.control import Control
 
 _control: Any = control
 
@@ -50,6 +53,51 @@ def filter_queue_changes(consumer: Any, change: Callable[[str, bool], str | None
 
     consumer.add_task_queue = filtered(consumer.add_task_queue, True)
     consumer.cancel_task_queue = filtered(consumer.cancel_task_queue, False)
+
+
+def see_messages_first(consumer: Any, takes: Callable[[Any], bool]) -> None:
+    """Celery's consumer handles only the task messages for which `takes(message)` is false."""
+    create = consumer.create_task_handler
+
+    def create_task_handler(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+        stock = create(*args, **kwargs)
+        return lambda message: takes(message) or stock(message)
+
+    consumer.create_task_handler = create_task_handler
+
+
+def answer_also_to(consumer: Any, name: str) -> None:
+    """A second name for remote commands, which no other worker has."""
+    for step in (each for each in consumer.steps if isinstance(each, Control)):
+        node = step.box.node  # type: ignore[attr-defined]
+        node.handle_message = functools.partial(_handle_as, name, node, node.handle_message)
+
+
+def _handle_as(name: str, node: Any, stock: Callable[..., Any], body: Any, message: Any = None) -> Any:
+    if name not in (body.get("destination") or ()):
+        return stock(body, message)
+    renamed = copy.copy(node)
+    renamed.hostname = name
+    return renamed.dispatch(**body)
+
+
+def own_command_queue(app: Any, suffix: str) -> None:
+    """On RabbitMQ, two workers with one node name would otherwise compete for one queue."""
+    mailbox, stock = app.control.mailbox, app.control.mailbox.get_queue
+    if not mailbox.queue_durable:  # which is meant to outlast the worker
+        mailbox.get_queue = lambda hostname: stock(f"{hostname}.{suffix}")
+
+
+def after_command(name: str, action: Callable[[Any, dict[str, Any]], None]) -> None:
+    """`action(panel, arguments)` follows one of Celery's remote commands."""
+    stock = _control.Panel.data[name]
+
+    def command(panel: Any, *args: Any, **arguments: Any) -> Any:
+        reply = stock(panel, *args, **arguments)
+        action(panel, arguments)
+        return reply
+
+    _control.Panel.data[name] = command
 
 
 def extend_active_queues(more: Callable[[Any], list[dict[str, Any]]]) -> None:

@@ -12,10 +12,10 @@ from typing import Any, Literal, TypedDict
 from celery import states
 from celery.backends.base import DisabledBackend
 
-from ..broker import Admin, open_admin
+from ..broker import Admin, aside, open_admin
 from ..broker.notices import Profile
 from ..broker.peek import SearchTimeout, Waiting
-from ..broker.queues import QueueStatus, profiles_by_id, read_queues
+from ..broker.queues import QueueStatus, profiles_by_id, read_queues, unserved
 from ..client.plugin import Plugin
 from ..errors import ConfigurationError, GpuError
 from ..units import format_duration
@@ -191,9 +191,17 @@ class _Search:
     def _queued(self, found: Waiting) -> None:
         why, ahead = self._why, found.ahead or 0
         queue = next(each for each in self._queues if each["name"] == found.queue)
-        answers: dict[str, StartEstimate] = {
-            name: answer["outlook"] for name, answer in self._ask(queue=found.queue, ahead=ahead).items()
-        }
+        asked = self._ask(queue=aside.home(found.queue), ahead=ahead)
+        answers: dict[str, StartEstimate] = {name: answer["outlook"] for name, answer in asked.items()}
+        for each in self._profiles.values():
+            if queue["task"] and queue["task"] not in each.tasks:
+                reason = f"It has no GPU task named {found.task}."
+                answers[each.hostname] = {
+                    "takes": False,
+                    "reason": reason,
+                    "start_in": None,
+                    "per_second": None,
+                }
         why["state"], why["place"], why["depth"] = "queued", ahead + 1, max(queue["depth"], ahead + 1)
         why["workers"] = [_verdict(name, answers.get(name), queue) for name in self._hostnames]
         why["never"] = not any(each["takes"] for each in why["workers"])
@@ -205,7 +213,10 @@ class _Search:
             text += f", and its ETA is in {format_duration(due_in)}"
         elif why["waited"] is not None:
             text += f", and has waited {format_duration(why['waited'])}"
-        why["summary"] = f"{text}. {_prospect(why, queue['lane'])}"
+        prospect = (
+            unserved([queue])[0] if queue["task"] and not queue["workers"] else _prospect(why, queue["lane"])
+        )
+        why["summary"] = f"{text}. {prospect}"
 
     def give_up(self) -> None:
         why, queued = self._why, sum(queue["depth"] for queue in self._queues)

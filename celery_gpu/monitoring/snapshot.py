@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict
 
 from kombu.exceptions import OperationalError
 
-from ..broker import Admin, DeadLetter, open_admin
-from ..broker.notices import Profile
+from ..broker import Admin, DeadLetter, aside, open_admin
+from ..broker.notices import Profile, node_name
 from ..broker.queues import QueueStatus, profiles_by_id, read_queues, unserved
 from ..client.plugin import Plugin
 from ..compat.full_redis import let_bookkeeping_through
@@ -155,11 +155,14 @@ def take_snapshot(
         oldest = admin.peek.oldest([queue["name"] for queue in queues])
         scheduled, dead_letters = admin.delayed(), admin.count_dead_letters()
         letters = _read_letters(admin, dead_letters, previous)
-    now, waiting = time.time(), [worker["waiting"] for worker in workers if worker["answering"]]
+    now, waiting = time.time(), [worker for worker in workers if worker["answering"]]
     for queue in queues:
-        name = queue["name"]
+        name, home = queue["name"], aside.home(queue["name"])
         queue["oldest_wait"] = max(0.0, now - oldest[name]) if name in oldest else None
-        queue["reasons"] = list(dict.fromkeys(each[name] for each in waiting if name in each))
+        able = (each for each in waiting if not queue["task"] or each["hostname"] in queue["workers"])
+        queue["reasons"] = list(
+            dict.fromkeys(each["waiting"][home] for each in able if home in each["waiting"])
+        )
     return {
         "at": now,
         "lanes": list(lanes),
@@ -194,15 +197,16 @@ def _read_workers(
 ) -> list[WorkerStatus]:
     silences, now = admin.peek.silences(), time.time()
     heard = {worker: now - silences.get(worker, 0.0) for worker in profiles}
-    # A restarted worker's name appears twice until its old lease ends.
-    ids = {profiles[worker].hostname: worker for worker in sorted(profiles, key=heard.__getitem__)}
+    ids = {profile.hostname: worker for worker, profile in profiles.items()}
     answers = ask(app, "gpu_status", list(ids), timeout, models=models)
     before = {worker["hostname"]: worker for worker in (previous["workers"] if previous else ())}
+    nodes = set(map(node_name, ids))  # a name may have gained or lost its tag
+    before = {name: each for name, each in before.items() if name in ids or node_name(name) not in nodes}
     workers: list[WorkerStatus] = []
     now = time.time()
     for name in sorted(ids.keys() | before.keys()):
         if name in answers and "error" not in answers[name]:
-            workers.append(answers[name] | {"id": ids[name], "last_heard": now})
+            workers.append(answers[name] | {"id": ids[name], "hostname": name, "last_heard": now})
         elif name in ids:
             known = before.get(name) or _unknown(name, sorted(profiles[ids[name]].selection.include))
             workers.append(_silent(known, ids[name], max(heard[ids[name]], known["last_heard"]), now))

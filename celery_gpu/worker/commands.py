@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from celery.worker import control
 
-from ..compat.worker import extend_active_queues
+from ..broker import revokes
+from ..compat.worker import after_command, extend_active_queues
 from ..core.lanes import queue_name
 from ..errors import GpuError
 from ..models.model import known_names, resolve_model
@@ -116,4 +117,13 @@ def _lane_queues(panel: Any) -> list[dict[str, Any]]:
     return [panel.app.amqp.queues.for_gpu(queue_name(*key)).as_dict(recurse=True) for key in served]
 
 
+def _keep_revoke(panel: Any, arguments: dict[str, Any]) -> None:
+    """For a sender without the plugin."""
+    if (engine := _engine_of(panel)) and not arguments.get(revokes.RECORDED):
+        with panel.app.connection_or_acquire() as connection:
+            revokes.record(connection, engine.settings, arguments)
+
+
 extend_active_queues(_lane_queues)
+for _name in revokes.COMMANDS:
+    after_command(_name, _keep_revoke)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from typing import Any
 
 from celery.worker import state
 
-from ..broker import Consumer
+from ..broker import Consumer, aside
+from ..client.task import GpuTask
 from ..core.lanes import queue_name
 from ..core.selection import Selection
 from ..devices import cpu_beside, host_memory_available
@@ -51,6 +53,7 @@ class Engine:
     def __init__(self, worker: Any, boot: Boot, selection: Selection, broker: Consumer) -> None:
         app, settings = worker.app, boot.settings
         self.settings, self.selection = settings, selection
+        self.tag = secrets.token_hex(3)
         self.warmed_up, self._announced = threading.Event(), threading.Event()
         self.celery_consumer: Any = None  # set once it has learnt the other workers' revokes
         self._app, self._boot = app, boot
@@ -67,6 +70,11 @@ class Engine:
             logger,
             self._file.read(app.main or ""),
             frozenset(settings.labels),
+            tag=self.tag,
+            tasks=frozenset(
+                aside.label(name) for name, task in app.tasks.items() if isinstance(task, GpuTask)
+            ),
+            unknown_task_wait=settings.unknown_task_wait,
             binpack=settings.placement == "binpack",
             max_crashes=settings.max_crashes,
             max_preemptions=settings.max_preemptions,
@@ -77,7 +85,7 @@ class Engine:
         self._driver = driver = Driver(self.core, time.monotonic)
         self.recorder = Recorder(settings, app.main, worker.hostname, loop)
         self._events, self._threads = Events(app, worker.hostname, loop), Threads(app, loop)
-        self._connection = Connection(loop, broker, settings.lease, self._queues, driver.report)
+        self._connection = Connection(loop, broker, settings, self._queues, driver.report)
         self._messages = Messages(
             worker, settings, loop, self._threads, self._connection, self._events, driver.report
         )
@@ -201,6 +209,7 @@ class Engine:
     def _queues(self) -> list[str]:
         queues = self.core.queues
         keys = [*(key for name in self.core.catalog.entries for key in queues.of(name)), *queues.depths]
+        keys += queues.set_aside
         return [queue_name(*key) for key in keys]
 
     def _save_regularly(self) -> None:

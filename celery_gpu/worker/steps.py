@@ -11,11 +11,19 @@ from kombu.common import ignore_errors
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from ..broker import open_admin, open_consumer
+from ..broker.notices import tagged
 from ..broker.queues import read_profiles, read_queues, unserved
 from ..client.choices import own_queue
 from ..client.plugin import plainly, plugin_for
 from ..compat.full_redis import let_work_through
-from ..compat.worker import call_first, filter_queue_changes, share_requests
+from ..compat.worker import (
+    answer_also_to,
+    call_first,
+    filter_queue_changes,
+    own_command_queue,
+    see_messages_first,
+    share_requests,
+)
 from ..core.lanes import queue_name
 from ..devices import discover
 from ..errors import BrokerUnavailable
@@ -25,6 +33,7 @@ from ..runner.protocol import Boot
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)
 from .core.events import Restart, Select
 from .engine import Engine
+from .forward import keeps_unknown
 from .io.request import GpuRequest
 
 logger = logging.getLogger(__name__)
@@ -38,6 +47,8 @@ class GpuWorker(bootsteps.StartStopStep):
         self._idle_reason = ""
         with plainly():
             parent.gpu = self._prepare(parent, options)
+        if parent.gpu:
+            own_command_queue(parent.app, parent.gpu.tag)
 
     def _prepare(self, worker: Any, options: dict[str, Any]) -> Engine | None:
         app = worker.app
@@ -117,6 +128,7 @@ class GpuConsumer(bootsteps.StartStopStep):
 
     def __init__(self, parent: Any, **options: Any) -> None:
         super().__init__(parent, **options)
+        see_messages_first(parent, functools.partial(keeps_unknown, parent))
         if parent.controller.gpu:  # Celery would stop the worker at these, where it waits out other outages
             parent.connection_errors += (OutOfMemoryError, ReadOnlyError)
 
@@ -126,6 +138,7 @@ class GpuConsumer(bootsteps.StartStopStep):
         self._read_lanes_apart(parent, engine)
         if not engine.celery_consumer:
             filter_queue_changes(parent, functools.partial(self._change_queue, engine))
+            answer_also_to(parent, tagged(parent.hostname, engine.tag))
             _warn_of_unserved(parent.app, engine)
             engine.warmed_up.wait()  # so that "ready" means that a task would start at once
             engine.take_work(parent)

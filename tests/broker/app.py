@@ -36,7 +36,9 @@ def load(name):
 
 
 for _name in ("a", "b"):
-    gpu_model(name=_name, vram="1GB")(lambda device, name=_name: load(name))
+    gpu_model(name=_name, vram="1GB", max_copies=int(os.environ.get("MAX_COPIES", "0")) or None)(
+        lambda device, name=_name: load(name)
+    )
 
 
 @gpu_model(vram="1GB", variants=lambda: [path.name for path in (folder() / "tunes").glob("*")])
@@ -62,6 +64,8 @@ def act(task, model, word="hi"):
 
 do = gpu_task(name="brokers.do", model="a", bind=True)(act)
 once = gpu_task(name="brokers.once", model="a", bind=True, acks_late=False)(act)
+if not os.environ.get("OLD_RELEASE"):
+    added = gpu_task(name="brokers.added", model="a", bind=True)(act)
 
 
 @gpu_task(name="brokers.many", model="a", batch_size=8)

@@ -169,7 +169,7 @@ def test_a_breaker_backs_off_up_to_a_minute():
 
 
 def test_messages_that_cannot_be_run_are_dead_lettered_and_the_worker_goes_on(launch):
-    setup = launch("lab", workers=0)
+    setup = launch("lab", workers=0, env={"CELERY_GPU_UNKNOWN_TASK_WAIT": "1s", "CELERY_GPU_LEASE": "3s"})
     garbled, pickled = setup.tasks.do.delay(), setup.tasks.do.apply_async(serializer="pickle")
     with redis.Redis.from_url(setup.redis.url) as client:
         envelope = json.loads(client.rpop("batch.small"))

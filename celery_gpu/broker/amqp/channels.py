@@ -233,5 +233,13 @@ class QueueGone(MessageNacked):
     """Declaring it again will help."""
 
 
+def channels_of(connection: Any) -> Channels:
+    """On one of the app's own connections."""
+    found: Channels = vars(connection).get("gpu_wire") or vars(connection).setdefault(
+        "gpu_wire", Channels(connection)
+    )
+    return found
+
+
 def as_json(value: Any) -> Any:
     return amqp.Message(json.dumps(value), delivery_mode=2)

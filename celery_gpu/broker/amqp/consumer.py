@@ -15,7 +15,7 @@ from ...core.settings import Settings
 from ...errors import BrokerUnavailable
 from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
-from . import messages, names
+from . import messages, names, revokes
 from .claims import Claims
 from .connection import Connection, Server
 from .peek import say_farewell
@@ -44,6 +44,7 @@ class AmqpConsumer(Consumer):
         self._lock = threading.RLock()
         self._tended = threading.Condition(self._lock)
         self._wait_from = 0.0
+        self._revokes: list[bytes] = []
         self._link: Connection | None = None
         self._started = self._attached = self._rung = False
         self._promised = math.inf  # when the worker will next call by itself
@@ -88,6 +89,8 @@ class AmqpConsumer(Consumer):
 
     def _join(self, link: Connection) -> None:
         link.open_inbox(self._peers.new_inbox(), [names.TO_WORKERS, names.NEW_QUEUES], self._hear)
+        kept = revokes.read_all(link)  # once the inbox is open, so that none falls between the two
+        self._revokes += kept
         link.create(names.DUE, names.KEPT)
         self._claims.attach(link)
         self._claims.channel.basic_qos(0, _DUE_AT_ONCE, False)
@@ -131,6 +134,8 @@ class AmqpConsumer(Consumer):
             if name not in self._watch:
                 self._publisher.meet([name])
             self._watch.ring(name)
+        if "revoked" in news:
+            self._revokes.append(news["revoked"].encode(errors="replace"))
         if "emptied" in news:
             self._watch.emptied(news["emptied"])
         if "ask" in news:
@@ -162,7 +167,7 @@ class AmqpConsumer(Consumer):
             self._ringer.send(b"!")
 
     def _due_at(self) -> float:
-        if self._peers.news or self._claims.redelivery.lease_lost or not self._attached:
+        if self._peers.news or self._revokes or self._claims.redelivery.lease_lost or not self._attached:
             return 0.0
         return min([self._watch.due_at(), *(until for until, _ in self._loading.values())])
 
@@ -189,8 +194,9 @@ class AmqpConsumer(Consumer):
                         del self._loading[model]
                 depths = {queue: self._claims.depth(queue) for queue in self._watch.changes(link)}
                 news, self._peers.news = self._peers.news, {}
+                revoked, self._revokes = self._revokes, []
                 self._promised = math.inf
-                return Changes(depths, news)
+                return Changes(depths, news, revoked)
 
     def _check_lease(self) -> None:
         claims = self._claims
@@ -260,6 +266,11 @@ class AmqpConsumer(Consumer):
         with self._lock:
             for held in self._live([claim]):
                 self._claims.delay(held, time.time() + seconds, messages.next_key(held.raw))
+
+    def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
+        with self._lock:
+            for held in self._live([claim]):
+                self._claims.replace(held, messages.copy(held.raw, added), queue)
 
     def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:
         with self._lock:

@@ -12,6 +12,7 @@ from typing import Any
 import amqp
 import kombu
 
+from .. import aside
 from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter
 from . import names
 
@@ -74,7 +75,7 @@ def for_celery(raw: Any, queue: str) -> Any:
         content_encoding=properties.get("content_encoding"),
         delivery_info={
             "exchange": "",
-            "routing_key": queue,
+            "routing_key": aside.home(queue),
             "redelivered": names.REDELIVERED in headers_of(raw),
         },
         properties=properties,
@@ -96,7 +97,7 @@ def as_dead_letter(raw: Any, letter: DeadLetter, seconds: float) -> Any:
     fields["followers"] = list(letter.followers)[:_MOST_FOLLOWERS]
     record = {"format": DEAD_LETTER_FORMAT, "letter": fields, "until": time.time() + seconds}
     message = copy(raw, {names.LETTER: json.dumps(record)})
-    message.properties |= {"delivery_mode": 2, "expiration": str(min(int(seconds * 1000), 315_360_000_000))}
+    message.properties |= {"delivery_mode": 2, "expiration": names.expiration(seconds)}
     return message
 
 

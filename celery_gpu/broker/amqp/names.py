@@ -10,6 +10,7 @@ DUE = "celery_gpu.due"  # where delays end; its consumers are the workers
 DEAD = "celery_gpu.dead"
 ACKED = "celery_gpu.acked"  # JSON lists of the keys of messages that workers have acked
 STARTED = "celery_gpu.started"  # and of those with acks_late=False that are running
+REVOKED = "celery_gpu.revoked"
 INBOX = "celery_gpu.inbox."
 LOADING = "celery_gpu.loading."
 FRONT = "celery_gpu.front."  # messages that were put back changed, and go before the rest of their queue
@@ -27,6 +28,11 @@ KEPT: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": -1}
 
 def lane_queue(name: str) -> str:
     return name.removeprefix(FRONT)
+
+
+def expiration(seconds: float) -> str:
+    """RabbitMQ takes ten years at most."""
+    return str(min(int(seconds * 1000), 315_360_000_000))
 
 
 def stand_in(name: str) -> str:
@@ -51,6 +57,8 @@ def arguments(app: Any, name: str) -> dict[str, Any]:
         return {"x-queue-type": "quorum"}  # with no delivery limit, returns would go to the back
     if name in (ACKED, STARTED):
         return {"x-queue-type": "classic", "x-max-length": 4000, "x-max-length-bytes": 1 << 20}
+    if name == REVOKED:
+        return {"x-queue-type": "classic", "x-max-length": 100_000}
     if name in (DUE, DEAD):
         return KEPT
     # Celery's table of queues belongs to its own thread, so nothing is added to it here.

@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 from ...core.lanes import Lanes
 from ...errors import BrokerUnavailable, MessageTooLarge
 from . import messages, names
-from .channels import Channels, QueueGone
+from .channels import Channels, QueueGone, channels_of
 
 _CONFIRM_WITHIN = 60.0
 
@@ -47,9 +47,7 @@ class Sender:
         connection = self._producer.channel.connection
         if connection is None:
             raise RecoverableConnectionError("the connection is closed")
-        channels = vars(connection).get("gpu_wire") or vars(connection).setdefault(
-            "gpu_wire", Channels(connection)
-        )
+        channels = channels_of(connection)
         with contextlib.suppress(QueueGone):
             return self._send(channels, body, dict(options))
         return self._send(channels, body, dict(options))

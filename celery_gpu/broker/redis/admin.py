@@ -64,8 +64,9 @@ class RedisAdmin(Admin):
         return found
 
     def scan(self, cursor: bytes) -> tuple[bytes, set[str]]:
-        """One step through the database. A server that refuses SCAN has only the declared queues."""
-        cursor, keys = self.link.attempt("SCAN", cursor, "COUNT", 5000, "TYPE", "list") or (b"0", ())
+        """One step through the database. A server that refuses SCAN has only the queues that workers made."""
+        reply = self.link.attempt("SCAN", cursor, "COUNT", 5000, "TYPE", "list")
+        cursor, keys = reply or (b"0", self.link.call("SMEMBERS", self.key("moved_to")))
         prefix = self.server.prefix.encode()
         return cursor, {
             queue for key in keys if key.startswith(prefix) and (queue := self.server.queue_of(key))

@@ -141,6 +141,10 @@ def pack(command: tuple[Any, ...]) -> bytes:
     return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
 
 
+def script_source(name: str) -> bytes:
+    return _script(name)[0]
+
+
 @functools.cache
 def _script(name: str) -> tuple[bytes, str]:
     source = (resources.files(__package__) / "scripts" / f"{name}.lua").read_bytes()

@@ -20,6 +20,7 @@ from kombu.utils.json import object_hook
 from ...core import headers
 from ...core.settings import Settings
 from ...errors import BrokerUnavailable
+from .. import aside
 from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
 from .admin import RedisAdmin, encode_letter
@@ -143,13 +144,21 @@ class RedisConsumer(Consumer):
         for claim in reversed(claims):
             if self._end(claim):
                 receipt, raw = claim.receipt
-                text = _marked(raw, marks) if marks is not None and claim.message else ""
+                text = _marked(raw, marks, redelivered=True) if marks is not None and claim.message else ""
                 self._endings.append(("release", receipt, text, 0))
                 self._touched.add(claim.queue)
 
     def delay(self, claim: Claim, seconds: float) -> None:
         if self._end(claim):
             self._endings.append(("park", claim.receipt[0], "", seconds))
+
+    def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
+        if self._end(claim):
+            (receipt, raw), prefix = claim.receipt, self._admin.server.prefix
+            priority = receipt.partition(b" ")[2].decode().removeprefix(prefix + claim.queue)
+            text = f"{prefix}{queue}{priority}\n{_marked(raw, added, routing_key=aside.home(queue))}"
+            self._endings.append(("move", receipt, text, int(self._settings.dead_letter_ttl)))
+            self._touched.add(queue)
 
     def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:
         if self._end(claim):
@@ -165,7 +174,7 @@ class RedisConsumer(Consumer):
             self._link.call("HDEL", claims, *self._acks)
             self._acks.clear()
         if self._endings:
-            keys = [claims, self._admin.key("parked"), *self._admin.dead_keys]
+            keys = [claims, self._admin.key("parked"), *self._admin.dead_keys, self._admin.key("moved_to")]
             self._link.script("settle", keys, *(word for ending in self._endings for word in ending))
             # Known now, without waiting for a report or a poll.
             if any(ending[0] == "park" for ending in self._endings):
@@ -274,8 +283,8 @@ class RedisConsumer(Consumer):
         self._admin.close()
 
 
-def _marked(raw: bytes, marks: Mapping[str, Any]) -> str:
+def _marked(raw: bytes, marks: Mapping[str, Any], **delivery_info: Any) -> str:
     envelope = json.loads(raw)
     envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
-    envelope["properties"].setdefault("delivery_info", {})["redelivered"] = True
+    envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
     return json.dumps(envelope)

@@ -9,6 +9,7 @@ from ...core.lanes import Lanes
 from ...errors import BrokerUnavailable
 from .. import notices
 from ..base import Changes
+from . import revokes
 from .admin import RedisAdmin
 from .connection import Connection
 
@@ -37,6 +38,8 @@ class Watch:
         self._cursor = b"0"
         self._unanswered = 0
         self._parked_key = self._server.key("parked").encode()
+        self._revoked_key = self._server.key("revoked").encode()
+        self._revokes_read, self._revokes_stale = b"0", True
         self._notice_prefix = self._server.key("notice", "").encode()
         self._listener = self._listen(lanes)
 
@@ -45,6 +48,7 @@ class Watch:
         prefixes = [
             *(f"{self._server.prefix}{lane}." for lane in lanes),
             self._parked_key,
+            self._revoked_key,
             self._notice_prefix,
         ]
         options = [word for prefix in prefixes for word in ("PREFIX", prefix)]
@@ -93,7 +97,7 @@ class Watch:
             self._notices |= {(worker, topic) for worker in self._admin.workers() for topic in _TOPICS}
             self._stale_notices |= self._notices
             self.stale_queues |= self._queues
-            self.unpark_at = 0.0
+            self.unpark_at, self._revokes_stale = 0.0, True
         if now >= self._put_off_until:
             self.stale_queues |= self._put_off
             self._put_off, self._put_off_until = set(), math.inf
@@ -110,6 +114,9 @@ class Watch:
             self._admin.depths(self.stale_queues) if self.stale_queues else {},
             self._admin.read_notices(list(self._stale_notices)),
         )
+        if self._revokes_stale:
+            self._revokes_read, changes.revokes = revokes.read_after(self._admin.link, self._revokes_read)
+            self._revokes_stale = False
         self._queues |= self.stale_queues
         self._notices -= {name for name, notice in changes.notices.items() if notice is None}
         self.stale_queues, self._stale_notices = set(), set()
@@ -125,6 +132,8 @@ class Watch:
         for key in keys or ():
             if key == self._parked_key:
                 self.unpark_at = 0.0
+            elif key == self._revoked_key:
+                self._revokes_stale = True
             elif key.startswith(self._notice_prefix):
                 worker, _, topic = key[len(self._notice_prefix) :].decode().partition(":")
                 if topic in _TOPICS:

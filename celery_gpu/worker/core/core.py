@@ -33,6 +33,7 @@ from .run_times import Paces
 from .runs import Runs
 from .setup import Setup
 from .shortages import Shortages
+from .unknown_tasks import UnknownTasks
 from .waiters import Waiters
 
 _WATCH_EVERY = 0.25  # devices are read this often while there is work, and the ledger's line always
@@ -58,7 +59,8 @@ class Core:
         self._evictions = evictions = Evictions(out, residents, readings)
         self.catalog = catalog = Catalog(out, setup, scheduler, list(self.devices.values()))
         self.queues = queues = Queues(out, setup, scheduler, catalog, residents)
-        self.peers = peers = Peers(out, setup.hostname, scheduler, catalog, queues, residents)
+        self.peers = peers = Peers(out, setup, scheduler, catalog, queues, residents)
+        self._unknown_tasks = UnknownTasks(out, setup, queues, peers)
         self.availability = availability = Availability(out, scheduler, catalog, queues, residents, peers)
         fallback = Fallback(out, scheduler, catalog, queues, residents, availability, paces)
         limits = Limits(out, catalog, paces)
@@ -244,6 +246,8 @@ class Core:
                 self._readings.read([device], if_waiters=True)
 
     def _upkeep(self) -> None:
+        if not self.stopping:
+            self._unknown_tasks.tend()
         for call in (call for each in self.residents.having("running") for call in each.calls.values()):
             pace, spent = (
                 self.paces.of(call.jobs[0].task, call.resident),

@@ -1,9 +1,10 @@
 """What this worker and the others know of each other."""
 
+import functools
 from collections import Counter
 from typing import Any
 
-from ...broker import notices
+from ...broker import aside, notices
 from ...broker.notices import Profile
 from ...core.breaker import LONGEST_PAUSE
 from ...scheduling import QueueKey, Scheduler
@@ -16,17 +17,18 @@ from .outbox import Outbox
 from .queues import Queues
 from .resident import Resident
 from .residents import Residents
+from .setup import Setup
 
 _FIRST_CLAIM = 5.0  # how long a worker that has a model's files may take to claim its task
 
 
 class Peers:
     def __init__(
-        self, out: Outbox, hostname: str, scheduler: Scheduler, catalog: Catalog, queues: Queues,
+        self, out: Outbox, setup: Setup, scheduler: Scheduler, catalog: Catalog, queues: Queues,
         residents: Residents,
     ) -> None:  # fmt: skip
         self.profiles: dict[str, Profile] = {}
-        self._out, self._hostname, self._scheduler = out, hostname, scheduler
+        self._out, self._setup, self._scheduler = out, setup, scheduler
         self._catalog, self._queues, self._residents = catalog, queues, residents
         self._notices: dict[tuple[str, str], Any] = {}
         self._copies: dict[str, int] = {}
@@ -53,8 +55,11 @@ class Peers:
 
     def _tell_scheduler(self, worker: str) -> None:
         profile, holdings = self.profiles.get(worker), self._notices.get((worker, notices.HOLDINGS))
-        serves = (lambda key: profile.can_run(*key)) if profile else None
+        serves = functools.partial(self._can_run, profile) if profile else None
         self._scheduler.set_peer(worker, holdings if profile else None, self._out.now, serves)
+
+    def _can_run(self, profile: Profile, key: QueueKey) -> bool:
+        return profile.can_run(*key) and self._queues.tasks_set_aside(key) <= profile.tasks
 
     def forget(self) -> None:
         """After an outage, everyone is heard anew."""
@@ -76,7 +81,7 @@ class Peers:
         entries, drained = self._catalog.entries.values(), self._queues.drained
         usable = {each.name.lower() for each in entries if not (drained or self._catalog.refusal(each))}
         return Profile(
-            self._hostname,
+            self._setup.hostname,
             self._queues.selection,
             frozenset(name for name in usable if ":" not in name),
             frozenset(
@@ -86,6 +91,8 @@ class Peers:
                 or (each.variant and each.name.lower() not in usable)
             ),
             frozenset(each.name for each in entries if each.found.has_files),
+            self._setup.tasks,
+            self._setup.tag,
         )
 
     def could_run_elsewhere(self, key: QueueKey) -> bool:
@@ -98,7 +105,7 @@ class Peers:
 
     def able(self, key: QueueKey) -> int:
         """How many other workers can run the queue's tasks."""
-        return sum(profile.can_run(*key) for profile in self.profiles.values())
+        return sum(self._can_run(profile, key) for profile in self.profiles.values())
 
     def _could_load(self, entry: ModelEntry) -> bool:
         def may(on: DeviceState) -> bool:
@@ -115,7 +122,7 @@ class Peers:
             return False
         left = self._queues.served_at[key] + _FIRST_CLAIM - self._out.now
         for profile in self.profiles.values():
-            if left > 0 and entry.name in profile.has_files and profile.can_run(*key):
+            if left > 0 and entry.name in profile.has_files and self._can_run(profile, key):
                 reason = f"{profile.hostname} has its files, and first claim for {format_duration(left)}"
                 self._catalog.defer(entry, left, reason)
                 return True
@@ -141,7 +148,7 @@ class Peers:
 
     def holders(self, key: QueueKey) -> int:
         """Copies on other workers that take from the queue."""
-        workers = (worker for worker, profile in self.profiles.items() if profile.can_run(*key))
+        workers = (worker for worker, profile in self.profiles.items() if self._can_run(profile, key))
         return sum(self._notices.get((worker, notices.COPIES), {}).get(key.model, 0) for worker in workers)
 
     def has_max_copies(self, entry: ModelEntry) -> bool:
@@ -156,6 +163,9 @@ class Peers:
         if entry.pin or resident.retiring or not self.has_max_copies(entry):
             return ""
         busy_above, settled = False, now - resident.ready_at >= resident.load_seconds
+        if settled and (task := self._needed_for_unknown_task(entry)):
+            self._passed_on.append(resident)
+            return f"another worker needs its copy for {task}"
         for key in queues.of(entry.name):
             if queues.selection.serves(*key):
                 busy_above |= bool(queues.available(key))
@@ -164,4 +174,16 @@ class Peers:
                 if now - queues.served_at[key] > patience:
                     self._passed_on.append(resident)
                     return f"another worker needs its copy for {key.lane}"
+        return ""
+
+    def _needed_for_unknown_task(self, entry: ModelEntry) -> str:
+        """A task that this worker lacks, and that only workers without a copy could run."""
+        for lane, rest in self._queues.set_aside:
+            task, model = aside.split(rest)
+            able = [
+                w for w, each in self.profiles.items() if task in each.tasks and each.can_run(lane, model)
+            ]
+            copies = (self._notices.get((worker, notices.COPIES), {}).get(model) for worker in able)
+            if model == entry.name and able and not any(copies):
+                return task
         return ""

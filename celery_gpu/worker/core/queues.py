@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ...broker import aside
 from ...core.timers import Timer
 from ...scheduling import QueueKey, Scheduler
 from .catalog import Catalog
@@ -38,6 +39,11 @@ class Queues:
         self.filled_at: dict[QueueKey, float] = {}
         self.served_at: dict[QueueKey, float] = {}
         self.pauses: dict[QueueKey, Pause] = {}
+        # Messages that some worker has set aside. If this one has their task and they have a model, they
+        # count in their own queue's depth, of which `_parts` has each share. Here are the other such queues.
+        self.set_aside: set[QueueKey] = set()
+        self._parts: dict[QueueKey, dict[QueueKey, int]] = {}
+        self._tasks = setup.tasks
         self.throttle = Throttle()
         self._out, self._scheduler, self._catalog, self._residents = out, scheduler, catalog, residents
         self._discarding: Counter[QueueKey] = Counter()
@@ -64,9 +70,17 @@ class Queues:
 
     def update(self, depths: dict[str, int]) -> None:
         for name, depth in depths.items():
-            lane, _, model = name.partition(".")
-            if model and (depth or QueueKey(lane, model) in self.depths):
-                self._set_depth(QueueKey(lane, model), depth)
+            lane, _, rest = name.partition(".")
+            task, model = aside.split(rest)
+            key, source = QueueKey(lane, model), QueueKey(lane, rest)
+            if task and not (model and task in self._tasks):
+                (self.set_aside.add if depth else self.set_aside.discard)(source)
+            elif model and (depth or key in self.depths):
+                self._set_part(key, source, depth)
+
+    def tasks_set_aside(self, key: QueueKey) -> set[str]:
+        """Those among the queue's messages that some worker is known to lack."""
+        return {aside.split(source.model)[0] for source in self._parts.get(key, ()) if source != key}
 
     def pause(self, key: QueueKey, seconds: float, reason: str, until_depth: float = math.inf) -> None:
         def resume() -> None:
@@ -91,10 +105,11 @@ class Queues:
         def claimed(answer: tuple[list[Job], int | None]) -> None:
             jobs, depth = answer
             if depth is not None:
-                self._set_depth(key, depth)
+                self._set_part(key, source, depth)
             then(jobs)
 
-        self._out.ask(Claim(key, limit), claimed)
+        source = next(each for each in self._parts[key] if each != key) if key in self._parts else key
+        self._out.ask(Claim(source, limit), claimed)
 
     def admit(self, job: Job) -> bool:
         """For a job that is about to start or to be loaded for. If False, it has been dealt with."""
@@ -116,6 +131,14 @@ class Queues:
         self._out.ask(Revoke(job), lambda _: self._discarding.subtract([job.key]))
         if self._discarding[job.key] > _MOST_DISCARDING:
             self.pause(job.key, 0.01, "revoked tasks are being discarded")
+
+    def _set_part(self, key: QueueKey, source: QueueKey, depth: int) -> None:
+        if source != key or key in self._parts:
+            parts = self._parts.pop(key, {key: self.depths.get(key, 0)}) | {source: depth}
+            depth = sum(parts.values())
+            if depth > parts[key]:
+                self._parts[key] = {each: count for each, count in parts.items() if count or each == key}
+        self._set_depth(key, depth)
 
     def _set_depth(self, key: QueueKey, depth: int) -> None:
         before, now = self.depths.get(key, 0), self._out.now

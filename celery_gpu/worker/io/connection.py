@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...broker import Claim, Consumer, LeaseLost
+from ...core.settings import Settings
 from ...errors import BrokerUnavailable
 from ..core.events import Answer, Connected, Disconnected, Reporter, Upkeep
 from ..core.instructions import Publish, Question, RegisterLoad
 from ..driver import Handlers
 from .loop import Loop
+from .revokes import Revokes
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +25,13 @@ class Connection:
         self,
         loop: Loop,
         consumer: Consumer,
-        lease: float,
+        settings: Settings,
         queues: Callable[[], Iterable[str]],
         report: Reporter,
     ) -> None:
-        self.consumer = consumer
+        self.consumer, self.revokes = consumer, Revokes(settings.dead_letter_ttl)
         self.handlers: Handlers = {Publish: self._publish, RegisterLoad: self._register_load}
-        self._loop, self._lease, self._queues, self._report = loop, lease, queues, report
+        self._loop, self._lease, self._queues, self._report = loop, settings.lease, queues, report
         self._online = self._has_news = self._warned = False
         self._listening: int | None = None
         self._connect_at = self._upkeep_at = 0.0
@@ -48,7 +50,10 @@ class Connection:
                 self._report(Upkeep())
             if self._has_news or now >= self.consumer.due_at():
                 self._has_news = False
-                self._report(self.consumer.changes())
+                changes = self.consumer.changes()
+                if changes.revokes:
+                    self.revokes.learn(changes.revokes)
+                self._report(changes)
         except (BrokerUnavailable, LeaseLost) as error:
             self._lost(error)
         return orphans

@@ -12,9 +12,9 @@ from celery.app import trace
 from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
-from ...broker import Claim, DeadLetter
+from ...broker import Claim, DeadLetter, aside
 from ...core import headers
-from .request import decode
+from .reading import decode
 
 _trace: Any = trace
 
@@ -100,7 +100,7 @@ def dead_letter(claim: Claim, worker: str, reason: str, traceback: str = "") -> 
     return DeadLetter(
         id=" ".join(str(context.id or uuid.uuid4()).split()),
         task=str(context.get("task") or ""),
-        queue=claim.queue,
+        queue=aside.home(claim.queue),
         reason=reason,
         worker=worker,
         died_at=time.time(),

@@ -9,14 +9,13 @@ from typing import Any
 from celery.exceptions import NotRegistered, WorkerLostError
 from kombu.serialization import prepare_accept_content
 
-from ...broker import Claim
+from ...broker import Claim, aside
 from ...client.task import GpuTask
 from ...core import headers
 from ...core.lanes import queue_name
 from ...core.settings import Settings
-from ...errors import ConfigurationError
 from ...scheduling import QueueKey
-from ...units import parse_duration
+from ...units import format_duration, parse_duration
 from ..core import instructions
 from ..core.events import Reporter, Terminate
 from ..core.job import Job
@@ -25,10 +24,20 @@ from .connection import Connection
 from .events import Events
 from .failures import context_of, dead_letter, exception_info, fail, has_ended
 from .loop import Loop
-from .request import GpuRequest, decode, request_class
+from .reading import choices_for, decode
+from .request import GpuRequest, request_class
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
+
+
+@functools.lru_cache
+def warn_of_set_aside(task: str, queue: str, wait: str) -> None:
+    """Cached, so that it is said once."""
+    logger.warning(
+        "This worker has no GPU task named %r. Its messages wait in %s for a worker that has it, and fail if "
+        "none has for %s (gpu_unknown_task_wait).", task, queue, wait,
+    )  # fmt: skip
 
 
 class Messages:
@@ -37,6 +46,7 @@ class Messages:
         events: Events, report: Reporter,
     ) -> None:  # fmt: skip
         self.rate_limits: bool = not worker.disable_rate_limits
+        self.revokes = connection.revokes
         self._worker, self._app, self._settings, self._loop = worker, worker.app, settings, loop
         self._threads, self._broker, self._events, self._report = threads, connection.consumer, events, report
         self._accept = prepare_accept_content(self._app.conf.accept_content)
@@ -49,25 +59,46 @@ class Messages:
 
     def _claim(self, question: instructions.Claim) -> tuple[list[Job], int | None]:
         claims, depth = self._broker.claim(queue_name(*question.queue), question.limit)
-        return [job for claim in claims if (job := self._open(claim, question.queue))], depth
+        key = question.queue
+        if was_set_aside := key.model.startswith("~"):
+            key = QueueKey(key.lane, aside.split(key.model)[1])
+        return [job for claim in claims if (job := self._open(claim, key, was_set_aside))], depth
 
-    def _open(self, claim: Claim, key: QueueKey) -> GpuRequest | None:
-        """A message that is not due yet, or can't be read, is dealt with here."""
+    def _open(self, claim: Claim, key: QueueKey, was_set_aside: bool) -> GpuRequest | None:
+        """A message that is not to run here and now is dealt with."""
         try:
             job = self._read(claim, key)
             if headers.STARTED in job.marks:
                 self._interrupted(claim)
                 return None
+            if not key.model:
+                self._forward(claim, job)
+                return None
             if job.eta and (early := job.eta.timestamp() - time.time()) > 0:
                 self._broker.delay(claim, early)
                 return None
         except NotRegistered as error:
-            self.give_up(claim, error, f"This worker has no task named {error.args[0]!r}.")
+            self._lacks_task(claim, key, error, was_set_aside)
         except Exception as error:
             self.give_up(claim, error, f"The message can't be read: {error!r}")
         else:
             return job
         return None
+
+    def _forward(self, claim: Claim, job: GpuRequest) -> None:
+        """It came by a bare lane to a worker that could not know its model."""
+        chosen = choices_for(job.task, claim.message, job.args, job.key.lane)
+        target = queue_name(chosen[headers.LANE], chosen[headers.MODEL])
+        self._broker.move(claim, target, chosen | {headers.INHERITED: {}})
+
+    def _lacks_task(self, claim: Claim, key: QueueKey, error: NotRegistered, was_set_aside: bool) -> None:
+        name, wait = error.args[0], format_duration(self._settings.unknown_task_wait)
+        if was_set_aside or not (queue := aside.queue_for(*key, aside.label(name))):
+            hint = " It must be a @gpu_task to run from a lane." * (name in self._app.tasks)
+            self.give_up(claim, error, f"No worker has a GPU task named {name!r}.{hint}")
+            return
+        self._broker.move(claim, queue, {})
+        warn_of_set_aside(name, queue, wait)
 
     def _read(self, claim: Claim, key: QueueKey) -> GpuRequest:
         worker, message = self._worker, claim.message
@@ -75,9 +106,8 @@ class Messages:
             raise ValueError("it is not a Celery message")
         message.accept = self._accept
         fields, body = decode(message)
-        task = self._app.tasks[fields["task"]]
-        if not isinstance(task, GpuTask):
-            raise ConfigurationError(f"{task.name} is not a @gpu_task, so it can't run from {claim.queue}.")
+        if not isinstance(task := self._app.tasks.get(fields["task"]), GpuTask):
+            raise NotRegistered(fields["task"])
         job = request_class(task.Request)(
             message, app=self._app, task=task, hostname=worker.hostname, eventer=self._events,
             headers=fields, body=body, decoded=True,

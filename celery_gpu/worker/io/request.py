@@ -9,7 +9,7 @@ from celery.app.task import Context
 from celery.platforms import signals
 from celery.utils.imports import symbol_by_name
 from celery.utils.time import rate
-from celery.worker import state, strategy
+from celery.worker import state
 from celery.worker.request import Request
 
 from ...broker import Claim
@@ -18,6 +18,7 @@ from ...core import headers
 from ..core.events import Terminate
 from ..core.job import Job
 from ..core.resident import PendingCall
+from .revokes import Revokes
 
 if TYPE_CHECKING:
     _Request: Any = Request
@@ -48,6 +49,7 @@ class Owner(Protocol):
     """Whoever claimed the message. These may be called on any thread."""
 
     rate_limits: bool
+    revokes: Revokes
 
     def ack(self, job: GpuRequest) -> None: ...
     def mark_started(self, job: GpuRequest) -> None: ...
@@ -123,7 +125,9 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
         return None if (queued_at := self.queued_at) is None else time.time() - queued_at
 
     def is_revoked(self) -> bool:
-        if self.expires or self.id in _state.revoked or self.stamped_headers:
+        if self.owner.revokes.at and self.owner.revokes.cover(self.request_dict, self.stamps):
+            self.revocation = ("revoked", False, None, False)
+        elif self.expires or self.id in _state.revoked or self.stamped_headers:
             self.revocation = revocation_of(self)
         return self.revocation is not None
 
@@ -152,18 +156,6 @@ def _custom_headers(fields: dict[str, Any]) -> list[tuple[str, Any]]:
         (name, _custom_headers(value) if name == "headers" and isinstance(value, dict) else value)
         for name, value in own
     ]
-
-
-def decode(message: Any) -> tuple[dict[str, Any], Any]:
-    """A task message's headers and (args, kwargs, embed), in any of Celery's protocols."""
-    if message.errors:
-        raise message.errors[0][1]
-    payload = message.payload
-    if not isinstance(payload, dict):
-        return message.headers, payload
-    convert = strategy.hybrid_to_proto2 if "task" in message.headers else strategy.proto1_to_proto2  # type: ignore[attr-defined]
-    body, fields, *_ = convert(message, dict(payload))
-    return {**message.headers, **fields}, body
 
 
 @functools.cache

@@ -1,5 +1,5 @@
 -- Ends or changes claims. Each is done only if this worker still holds it, so sending it twice is harmless.
--- KEYS: claims, parked, dead letters, their index.
+-- KEYS: claims, parked, dead letters, their index, the lists that messages were moved to.
 -- ARGV: four for each claim: action, receipt, text (empty for the message as claimed), number.
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -15,6 +15,11 @@ for i = 1, #ARGV, 4 do
       redis.call('RPUSH', key, text)
     elseif action == 'keep' then
       redis.call('HSET', KEYS[1], receipt, text)
+    elseif action == 'move' then
+      local target, moved = string.match(text, '^([^\n]*)\n(.*)$')
+      redis.call('LPUSH', target, moved)
+      redis.call('SADD', KEYS[5], target)
+      redis.call('EXPIRE', KEYS[5], number)
     elseif action == 'park' then
       redis.call('ZADD', KEYS[2], at, key .. '\n' .. text)
     elseif action == 'bury' then
