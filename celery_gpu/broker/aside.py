@@ -25,6 +25,10 @@ def queue_for(lane: str, model: str, task_label: str) -> str | None:
     return name if len(name.encode()) <= _LONGEST else None
 
 
+def for_unreadable(lane: str) -> str:
+    return f"{lane}.~{UNREADABLE}~"
+
+
 def split(rest: str) -> tuple[str, str]:
     """The task's label and the model, from what follows a queue's lane. Other queues have no label."""
     if not rest.startswith("~"):

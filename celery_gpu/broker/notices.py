@@ -2,15 +2,44 @@
 
 import re
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 from ..core.selection import Selection
+from .shapes import NUMBER, fits
 
 WORKER = "worker"  # a Profile
 HOLDINGS = "holdings"  # the scheduler's summary
 COPIES = "copies"  # {model: how many it holds}
 FOR_WORKERS = (WORKER, HOLDINGS, COPIES)
 PACE = "pace"  # {"devices": count, "seconds": {model: per task}}
+
+_RESIDENT = {
+    "model": str, "size": int, "phase": {"loading", "idle", "running", "evicting", "asleep"}, "for": NUMBER,
+    "expected": (*NUMBER, NoneType), "lane": (str, NoneType), "load_time": NUMBER, "run_time": NUMBER,
+}  # fmt: skip
+_DEVICE = {
+    "name": str, "capacity": int, "context": int, "closed": str, "barred": [str], "busy": NUMBER,
+    "residents": [_RESIDENT],
+}  # fmt: skip
+_SHAPES = {
+    WORKER: {
+        "hostname": str, "queues": {"include": [str], "exclude": [str]}, "models": [str], "failing": [str],
+        "has_files": [str], "tasks?": [str], "tag?": str,
+    },
+    HOLDINGS: {"devices": [_DEVICE]},
+    COPIES: {str: int},
+    PACE: {"devices": int, "seconds": {str: NUMBER}},
+}  # fmt: skip
+
+
+def is_sound(topic: str, notice: Any) -> bool:
+    """One that is not counts as missing."""
+    return fits(notice, _SHAPES[topic])
+
+
+def sound(topic: str, by_worker: dict[str, Any]) -> dict[str, Any]:
+    return {worker: notice for worker, notice in by_worker.items() if is_sound(topic, notice)}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class QueueStatus(TypedDict):
 
 def profiles_by_id(admin: Admin) -> dict[str, Profile]:
     """Workers that share a node name get their tags added to it."""
-    profiles = {worker: Profile.from_json(notice) for worker, notice in admin.notices(notices.WORKER).items()}
+    found = notices.sound(notices.WORKER, admin.notices(notices.WORKER))
+    profiles = {worker: Profile.from_json(notice) for worker, notice in found.items()}
     if len({each.hostname for each in profiles.values()}) == len(profiles):
         return profiles
     # A notice outlives a killed worker, whose successor has its name, and a lost lease, after which its

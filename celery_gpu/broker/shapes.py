@@ -1,14 +1,14 @@
 """Checking JSON that another process wrote, which may be of another release or no worker at all."""
 
 import json
-from typing import Any
+from typing import Any, cast
 
 NUMBER = (int, float)
 
 
 def fits(value: Any, shape: Any) -> bool:
     """A shape is a type, `[item]`, `{str: value}`, `{"key": value, "optional?": value}`, a set of the words
-    allowed, or a tuple of shapes to choose from. More keys are allowed, for later releases."""
+    allowed, a test, or a tuple of shapes to choose from. More keys are allowed, for later releases."""
     match shape:
         case tuple():
             return any(fits(value, each) for each in shape)
@@ -23,7 +23,11 @@ def fits(value: Any, shape: Any) -> bool:
                 fits(value[name], each) if (name := key.rstrip("?")) in value else key.endswith("?")
                 for key, each in shape.items()
             )
-    return isinstance(value, shape) and (shape not in NUMBER or abs(value) < 1e18)  # which NaN is not
+        case type():
+            return isinstance(value, shape) and (
+                shape not in NUMBER or abs(cast("float", value)) < 1e18
+            )  # not NaN
+    return bool(shape(value))
 
 
 def read_json(text: Any, shape: Any = object) -> Any:

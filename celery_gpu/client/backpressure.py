@@ -102,8 +102,8 @@ class Backpressure:
         self._depths_at = time.monotonic()
         if now - self._paces_at >= _PACES_LAST:
             self._paces_at, self._devices = now, Counter()
-            profiles = admin.notices(notices.WORKER)
-            for worker, pace in admin.notices(notices.PACE).items():
+            profiles = notices.sound(notices.WORKER, admin.notices(notices.WORKER))
+            for worker, pace in notices.sound(notices.PACE, admin.notices(notices.PACE)).items():
                 self._seconds |= pace["seconds"]
                 if worker in profiles:
                     included = Profile.from_json(profiles[worker]).selection.include

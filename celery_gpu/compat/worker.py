@@ -3,11 +3,14 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from celery.worker import control, state
 from celery.worker.consumer.control import Control
+from kombu.transport import redis as redis_transport
+from kombu.utils.encoding import bytes_to_str
+from kombu.utils.json import loads
 
 _control: Any = control
 
@@ -64,6 +67,44 @@ def see_messages_first(consumer: Any, takes: Callable[[Any], bool]) -> None:
         return lambda message: takes(message) or stock(message)
 
     consumer.create_task_handler = create_task_handler
+
+
+def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -> None:
+    """On Redis, what kombu can't make a message of would stop the worker. It goes to `keep_in(queue)`."""
+    channel: Any = redis_transport.Channel
+    stock = channel._brpop_read
+
+    def brpop_read(self: Any, **options: Any) -> Any:
+        def parse_response(*args: Any, **kwargs: Any) -> Any:
+            if not (popped := parse(*args, **kwargs)):
+                return popped
+            if (queue := bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]) in queues and not _opens(
+                self, popped[1]
+            ):
+                with self.conn_or_acquire() as writer:
+                    writer.lpush(keep_in(queue), popped[1])
+                return None
+            return popped
+
+        client, parse = self.client, self.client.parse_response
+        client.parse_response = parse_response
+        try:
+            return stock(self, **options)
+        finally:
+            del client.parse_response
+
+    channel._brpop_read = brpop_read
+
+
+def _opens(channel: Any, text: bytes) -> bool:
+    try:
+        message = channel.Message(loads(bytes_to_str(text)), channel=channel)
+        return isinstance(message.delivery_tag, str) and message.delivery_info.keys() >= {
+            "exchange",
+            "routing_key",
+        }
+    except Exception:
+        return False
 
 
 def answer_also_to(consumer: Any, name: str) -> None:

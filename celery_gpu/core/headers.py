@@ -26,7 +26,13 @@ STARTED = "gpu_started"  # with acks_late=False, so it must never run again
 MARKS = frozenset({CRASHES, WORKERS_LOST, PREEMPTIONS, ALONE, OUT_OF_MEMORY, STARTED})
 
 
+def queued_at(sent_at: object, eta: object) -> float | None:
+    """The later of the two, as far as they are times."""
+    times = [each for each in (sent_at, eta) if isinstance(each, (float, int)) and 0 < each < 1e12]
+    return max(times, default=None)
+
+
 def count(marks: Mapping[str, object], name: str) -> int:
-    """0 unless it is a number, since any sender can set a header."""
+    """0 unless it is a count, since any sender can set a header."""
     value = marks.get(name)
-    return value if isinstance(value, int) else 0
+    return value if isinstance(value, int) and 0 <= value < 1 << 60 else 0

@@ -10,7 +10,7 @@ from celery import bootsteps
 from kombu.common import ignore_errors
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
-from ..broker import open_admin, open_consumer
+from ..broker import aside, open_admin, open_consumer
 from ..broker.notices import tagged
 from ..broker.queues import read_profiles, read_queues, unserved
 from ..client.choices import own_queue
@@ -19,6 +19,7 @@ from ..compat.full_redis import let_work_through
 from ..compat.worker import (
     answer_also_to,
     call_first,
+    catch_bad_envelopes,
     filter_queue_changes,
     own_command_queue,
     see_messages_first,
@@ -77,6 +78,7 @@ class GpuWorker(bootsteps.StartStopStep):
             ):
                 admin.delayed()  # any question shows whether it is a kind of Redis that won't do
         let_work_through(app)
+        catch_bad_envelopes(settings.lanes, aside.for_unreadable)
         for lane in (
             selection.include & settings.lanes.keys()
         ):  # where a sender without the task's code puts it

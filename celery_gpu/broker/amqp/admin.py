@@ -47,7 +47,7 @@ class AmqpAdmin(Admin):
 
     def _hear(self, news: dict[str, Any]) -> None:
         self._queues.update(news.get("queues", ()))
-        if "notices" in news:
+        if news.keys() >= {"notices", "from"}:
             self._answers[news["from"]] = news["notices"]
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import NoneType
 from typing import Any
 
 import amqp
@@ -13,12 +14,24 @@ from amqp import spec
 from amqp.exceptions import AccessRefused, MessageNacked, NotFound, PreconditionFailed
 
 from ...compat.amqp import raw_channel
+from ..shapes import read_json
 from . import names
 
 _CATALOGUE_WAIT = 0.5
 # A server that crashes within a second of creating a quorum queue forgets even its confirmed messages.
 QUORUM_SETTLES = 1.3
 _LOCK = {"x-queue-type": "classic", "x-expires": 3_600_000}
+
+
+def _is_name(value: object) -> bool:
+    """py-amqp raises on any other."""
+    return isinstance(value, str) and value.isprintable() and 0 < len(value.encode()) <= 255
+
+
+_NEWS = {
+    "from?": str, "reply?": _is_name, "notices?": dict, "queues?": [_is_name], "ring?": [_is_name], "emptied?": str,
+    "ask?": [str], "done?": [str], "answer?": {str: (str, NoneType)}, "revoked?": str,
+}  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -102,13 +115,17 @@ class Channels:
         return max(0.0, self._safe_at.get(queue, 0.0) - time.monotonic())
 
     def open_inbox(self, name: str, keys: Iterable[str], callback: Callable[[Any], None]) -> None:
+        def hear(message: Any) -> None:
+            if news := read_json(message.body, _NEWS):
+                callback(news)
+
         channel = self.notify_channel
         channel.queue_declare(
             name, exclusive=True, arguments={"x-queue-type": "classic", "x-max-length": 10_000}
         )
         for key in keys:
             channel.queue_bind(name, names.NEWS, key)
-        channel.basic_consume(name, no_ack=True, callback=lambda message: callback(json.loads(message.body)))
+        channel.basic_consume(name, no_ack=True, callback=hear)
 
     # A queue's one exclusive consumer serves as a lock. An exclusive queue would too, but deleting one
     # as it is declared again can crash it, and the server then holds up whoever asks for it.
@@ -156,7 +173,7 @@ class Channels:
         entries: list[Any] = []
         while True:
             while message := channel.basic_get(names.CATALOGUE):
-                entries.append(json.loads(message.body))
+                entries.append(read_json(message.body, {"queues": [_is_name]}) or {"queues": []})
             whole = any(entry.get("whole") for entry in entries)
             if whole or time.monotonic() > deadline:
                 break

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core import headers
 from ...core.settings import Settings
+from ..shapes import read_json
 from . import messages, names
 from .connection import Connection
 from .peers import Peers
@@ -148,13 +149,15 @@ class Claims:
     def on_due(self, raw: Any) -> None:
         """A parked message has been through one delay, and may need more."""
         for held in self._sort(names.DUE, [raw]):
-            try:
-                held.queue, due, key = json.loads(messages.headers_of(raw)[names.PARKED])
-            except KeyError, TypeError, ValueError:
-                logger.warning("A message in %s was not put there by a worker, and is dropped.", names.DUE)
-                self.ack(held)
-            else:
-                self.delay(held, due, key)
+            match read_json(messages.headers_of(raw).get(names.PARKED), [(str, float)]):
+                case [str(held_in), float(due), str(key)]:
+                    held.queue = held_in
+                    self.delay(held, due, key)
+                case _:
+                    logger.warning(
+                        "A message in %s was not put there by a worker, and is dropped.", names.DUE
+                    )
+                    self.ack(held)
 
     def tend(self) -> None:
         for doubt in self.redelivery.settled(self.link):

@@ -138,13 +138,13 @@ class AmqpConsumer(Consumer):
             self._revokes.append(news["revoked"].encode(errors="replace"))
         if "emptied" in news:
             self._watch.emptied(news["emptied"])
-        if "ask" in news:
+        if news.keys() >= {"ask", "from", "reply"}:
             self._peers.tell(
                 {"answer": self._claims.redelivery.on_ask(news["from"], news["ask"])}, news["reply"]
             )
         if "done" in news:
             self._claims.redelivery.on_done(news["done"])
-        if "answer" in news:
+        if news.keys() >= {"answer", "from"}:
             self._claims.redelivery.on_answer(news["from"], news["answer"])
 
     def _tend(self) -> None:

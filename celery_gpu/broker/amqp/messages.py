@@ -6,14 +6,16 @@ import json
 import secrets
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import amqp
 import kombu
 
+from ...compat.amqp import size_of_properties
 from .. import aside
-from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter
+from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter, read_letter
+from ..shapes import NUMBER, read_json
 from . import names
 
 _OURS = {names.COPY, names.REDELIVERED, names.PARKED, names.LETTER}
@@ -22,6 +24,7 @@ _NOT_COPIED = {"application_headers", "expiration", "user_id"}
 _COPIED = "+"
 _LONGEST_TEXT = 6000  # all of a message's headers must fit one frame
 _MOST_FOLLOWERS = 1000
+_FRAME = 131_000
 
 
 def headers_of(raw: Any) -> dict[str, Any]:
@@ -48,7 +51,9 @@ def next_key(raw: Any, step: str = "") -> str:
     """Of its copy. Two workers may both copy it, and their copies must then be known for twins."""
     if names.COPY not in headers_of(raw):
         return new_key()  # its sender may use the task's id again
-    return _COPIED + hashlib.blake2b(f"{key_of(raw)}{step}".encode(), digest_size=12).hexdigest()
+    return (
+        _COPIED + hashlib.blake2b(f"{key_of(raw)}{step}".encode(errors="replace"), digest_size=12).hexdigest()
+    )
 
 
 def may_have_twin(key: str) -> bool:
@@ -89,12 +94,17 @@ def copy(raw: Any, added: Mapping[str, Any], without: Collection[str] = ()) -> A
         kept[names.REDELIVERED] = True
     properties = {k: v for k, v in raw.properties.items() if k not in _NOT_COPIED}
     kept[names.COPY] = next_key(raw)
+    # One that can't be sent would hold up all that this worker publishes, so its worst headers are left out.
+    while size_of_properties(properties | {"application_headers": {**kept, **added}}) > _FRAME and kept:
+        del kept[max(kept, key=lambda name: size_of_properties({"application_headers": {name: kept[name]}}))]
     return amqp.Message(raw.body, application_headers={**kept, **added}, **properties)
 
 
 def as_dead_letter(raw: Any, letter: DeadLetter, seconds: float) -> Any:
     fields = {k: _shortened(v) if isinstance(v, str) else v for k, v in asdict(letter).items()}
-    fields["followers"] = list(letter.followers)[:_MOST_FOLLOWERS]
+    followers = fields["followers"] = list(letter.followers)[:_MOST_FOLLOWERS]
+    while len(json.dumps(followers)) > 40 * _MOST_FOLLOWERS:  # enough for UUIDs
+        followers.pop()
     record = {"format": DEAD_LETTER_FORMAT, "letter": fields, "until": time.time() + seconds}
     message = copy(raw, {names.LETTER: json.dumps(record)})
     message.properties |= {"delivery_mode": 2, "expiration": names.expiration(seconds)}
@@ -110,8 +120,9 @@ def _shortened(text: str) -> str:
 
 def read_dead_letter(raw: Any) -> DeadLetter | None:
     """None if its time is up. Its message is in kombu's JSON envelope, as on Redis."""
-    record = json.loads(headers_of(raw).get(names.LETTER, "null"))
-    if not record or record["until"] < time.time():
+    text = headers_of(raw).get(names.LETTER, "")
+    record, letter = read_json(text, {"until": NUMBER}), read_letter(text)
+    if not (record and letter) or record["until"] < time.time():
         return None
     properties = {k: v for k, v in raw.properties.items() if k not in _NOT_COPIED}
     envelope = {
@@ -122,4 +133,4 @@ def read_dead_letter(raw: Any) -> DeadLetter | None:
         "properties": properties | {"body_encoding": "base64"},
     }
     message = base64.b64encode(json.dumps(envelope, default=str).encode()).decode()
-    return DeadLetter(**record["letter"] | {"message": message})
+    return replace(letter, message=message)

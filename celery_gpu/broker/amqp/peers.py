@@ -47,7 +47,7 @@ class Peers:
             self.tell({"notices": {topic: notice}})
 
     def hear(self, news: dict[str, Any]) -> None:
-        if news.get("hello"):
+        if news.get("hello") and "reply" in news:
             self.tell({"notices": dict(self._published)}, news["reply"])
         if worker := news.get("from"):
             self.heard_at[worker] = time.monotonic()

@@ -1,10 +1,10 @@
 """Finding out whether a message is running or done elsewhere. The caller holds the consumer's lock."""
 
-import json
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..shapes import read_json
 from . import names
 from .channels import as_json
 from .connection import Connection
@@ -140,4 +140,4 @@ class Redelivery:
 
 def _read_keys(link: Connection, queue: str) -> list[str] | None:
     bodies = link.read_all(queue)
-    return None if bodies is None else [key for body in bodies for key in json.loads(body)]
+    return None if bodies is None else [key for body in bodies for key in read_json(body, [str]) or ()]

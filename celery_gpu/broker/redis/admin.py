@@ -12,7 +12,8 @@ from celery import Celery
 from ...core import headers
 from ...core.settings import Settings
 from ..base import Admin
-from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter
+from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter, read_letter
+from ..shapes import read_json
 from .connection import Connection, Server
 from .peek import RedisPeek
 
@@ -81,7 +82,7 @@ class RedisAdmin(Admin):
 
     def read_notices(self, names: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Any]:
         texts = self.link.call("MGET", *(self.key("notice", *name) for name in names)) if names else ()
-        return {name: text and json.loads(text) for name, text in zip(names, texts, strict=True)}
+        return {name: text and read_json(text) for name, text in zip(names, texts, strict=True)}
 
     def notices(self, topic: str) -> dict[str, Any]:
         found = self.read_notices([(worker, topic) for worker in self.workers()])
@@ -101,15 +102,15 @@ class RedisAdmin(Admin):
         letters, index = self.dead_keys
         ids = self.link.call("ZRANGEBYSCORE", index, self.now(), "+inf")
         for start in range(0, len(ids), _PAGE):
-            for text in filter(None, self.link.call("HMGET", letters, *ids[start : start + _PAGE])):
-                yield DeadLetter(**json.loads(text)["letter"])
+            texts = self.link.call("HMGET", letters, *ids[start : start + _PAGE])
+            yield from filter(None, map(read_letter, texts))
 
     def retry(self, letter: DeadLetter) -> bool:
         if not (text := self.link.call("HGET", self.dead_keys[0], letter.id)):
             return False
         # Read anew, since a letter that was only looked at comes without its message.
         message, priority = base64.b64decode(json.loads(text)["letter"]["message"]), 0
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # an undecodable one goes back as it is
+        with contextlib.suppress(Exception):  # an undecodable one goes back as it is
             envelope = json.loads(message)
             envelope["headers"] = {
                 k: v for k, v in dict(envelope["headers"]).items() if k not in headers.MARKS

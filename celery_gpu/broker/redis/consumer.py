@@ -8,6 +8,7 @@ import base64
 import contextlib
 import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +24,7 @@ from ...errors import BrokerUnavailable
 from .. import aside
 from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
+from ..shapes import read_json
 from .admin import RedisAdmin, encode_letter
 from .connection import Connection
 from .leases import Leases, new_worker_id
@@ -109,6 +111,8 @@ class RedisConsumer(Consumer):
             text = raw.decode()
             envelope = _decode_typed(text) if '"__type__"' in text else _decode(text)
             properties, body = envelope["properties"], envelope["body"]
+            if not isinstance(properties.get("delivery_info", {}), dict):
+                raise TypeError("its delivery_info is not a mapping")
             if properties.get("body_encoding") == "base64":
                 body = base64.b64decode(body)
             message = Message(
@@ -120,7 +124,7 @@ class RedisConsumer(Consumer):
                 headers=envelope.get("headers"),
             )
         except Exception:
-            message = None
+            message = _remains(raw)
         return Claim(queue, message, (receipt, raw))
 
     def holds(self, claim: Claim) -> bool:
@@ -283,8 +287,18 @@ class RedisConsumer(Consumer):
         self._admin.close()
 
 
+def _remains(raw: bytes) -> Any:
+    """While the error is being handled: a message that raises it, if its headers can say whom to tell."""
+    if not (envelope := read_json(raw, {"headers": dict})):
+        return None
+    message: Any = Message(headers=envelope["headers"])
+    message.errors = [sys.exc_info()]
+    return message
+
+
 def _marked(raw: bytes, marks: Mapping[str, Any], **delivery_info: Any) -> str:
     envelope = json.loads(raw)
     envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
-    envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
+    with contextlib.suppress(KeyError, AttributeError):  # in one that will be given up
+        envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
     return json.dumps(envelope)

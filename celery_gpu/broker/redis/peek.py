@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, Protocol
 
 from ...core import headers
-from ..dead_letter import DeadLetter
+from ..dead_letter import DeadLetter, read_letter
 from ..peek import Peek, SearchTimeout, Waiting
 from .connection import Connection, Server
 
@@ -64,14 +64,14 @@ class RedisPeek(Peek):
             envelope = json.loads(text)
             fields = envelope["headers"] or {}
             eta = fields.get("eta") and datetime.fromisoformat(fields["eta"]).timestamp()
-            times = [each for each in (fields.get(headers.SENT_AT), eta) if isinstance(each, int | float)]
+            queued_at = headers.queued_at(fields.get(headers.SENT_AT), eta)
             task_id = fields.get("id") or envelope["properties"].get("correlation_id") or ""
             project = fields.get(headers.PROJECT)
             return Waiting(
                 str(task_id), str(fields.get("task") or ""), queue,
-                None if project is None else str(project), max(times, default=None), ahead,
+                None if project is None else str(project), queued_at, ahead,
             )  # fmt: skip
-        except ValueError, KeyError, TypeError, AttributeError:  # anything can be pushed to a list
+        except Exception:  # anything can be pushed to a list
             return Waiting("", "", queue, ahead=ahead)
 
     def _heads(self, keys: list[str]) -> Iterator[Waiting]:
@@ -173,11 +173,11 @@ class RedisPeek(Peek):
     def newest_letters(self, limit: int) -> list[DeadLetter]:
         index = self._admin.dead_keys[1]
         ids = self._admin.link.call("ZREVRANGEBYSCORE", index, "+inf", self._admin.now(), "LIMIT", 0, limit)
-        return [letter for each in ids if (letter := self.letter(each.decode()))]
+        return [letter for each in ids if (letter := self.letter(each.decode(errors="replace")))]
 
     def letter(self, task_id: str) -> DeadLetter | None:
         text = self._admin.link.script("letter", self._admin.dead_keys[:1], task_id)
-        return DeadLetter(**json.loads(text)["letter"]) if text else None
+        return read_letter(text) if text else None
 
     def risks(self) -> list[tuple[str, str]]:
         link, found = self._admin.link, []

@@ -135,7 +135,7 @@ class Watch:
             elif key == self._revoked_key:
                 self._revokes_stale = True
             elif key.startswith(self._notice_prefix):
-                worker, _, topic = key[len(self._notice_prefix) :].decode().partition(":")
+                worker, _, topic = key[len(self._notice_prefix) :].decode(errors="replace").partition(":")
                 if topic in _TOPICS:
                     self._notices.add((worker, topic))
                     self._stale_notices.add((worker, topic))

@@ -41,7 +41,9 @@ class Peers:
         changed = [name for name, notice in news.items() if notice != self._notices.get(name)]
         for worker, topic in changed:
             before, notice = self._notices.pop((worker, topic), None), news[worker, topic]
-            if notice is not None:
+            if not notices.is_sound(topic, notice):
+                notice = None
+            else:
                 self._notices[worker, topic] = notice
             if topic == notices.WORKER:
                 self.profiles.pop(worker, None)

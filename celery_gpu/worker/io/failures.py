@@ -10,11 +10,12 @@ from billiard.einfo import ExceptionInfo
 from celery import signals, states
 from celery.app import trace
 from celery.app.task import Context
+from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 
 from ...broker import Claim, DeadLetter, aside
 from ...core import headers
-from .reading import decode
+from .reading import is_id, unchecked
 
 _trace: Any = trace
 
@@ -44,25 +45,33 @@ def context_of(claim: Claim) -> Any:
     message = claim.message
     if message is None:
         return Context()
-    fields = {"delivery_info": message.delivery_info, "reply_to": message.properties.get("reply_to")}
-    try:
-        given, (args, kwargs, embed) = decode(message)
-        return Context({**given, **fields, **(embed or {})}, args=args, kwargs=kwargs, called_directly=False)
-    except Exception:
-        return Context({**message.headers, **fields})
+    fields = dict(message.headers)
+    with contextlib.suppress(Exception):
+        given, body = unchecked(message)
+        fields |= given
+        args, kwargs, embed = body
+        fields |= {**(embed or {}), "args": args, "kwargs": kwargs, "called_directly": False}
+    fields |= {"delivery_info": message.delivery_info, "reply_to": message.properties.get("reply_to")}
+    ids = (message.headers.get("id"), fields.get("id"), message.properties.get("correlation_id"))
+    fields["id"] = next(filter(is_id, ids), None)
+    # A header must not hide one of the context's methods.
+    return Context(
+        {k: v for k, v in fields.items() if isinstance(k, str) and not callable(getattr(Context, k, 0))}
+    )
 
 
 def has_ended(app: Any, context: Any) -> bool:
     """Whether its outcome is stored, as far as the backend can say."""
-    backend, found = (_task_of(app, context) or app).backend, []
-    if not backend.as_uri().startswith("rpc"):  # where reading would take the result from its owner
-        with contextlib.suppress(Exception):
+    found = []
+    with contextlib.suppress(Exception):
+        backend = (_task_of(app, context) or app).backend
+        if not backend.as_uri().startswith("rpc"):  # where reading would take the result from its owner
             despite_outage(backend, lambda: found.append(backend.get_state(context.id)))
     return not states.READY_STATES.isdisjoint(found)
 
 
 def _task_of(app: Any, context: Any) -> Any:
-    name = vars(context).get("task")
+    name = context.get("task")
     return app.tasks.get(name) if isinstance(name, str) else None
 
 
@@ -99,24 +108,35 @@ def dead_letter(claim: Claim, worker: str, reason: str, traceback: str = "") -> 
     context = context_of(claim)
     return DeadLetter(
         id=" ".join(str(context.id or uuid.uuid4()).split()),
-        task=str(context.get("task") or ""),
+        task=_text(context.get("task")),
         queue=aside.home(claim.queue),
-        reason=reason,
+        reason=_text(reason),
         worker=worker,
         died_at=time.time(),
-        arguments=" ".join(str(context.get(name) or "") for name in ("argsrepr", "kwargsrepr")).strip(),
-        traceback=traceback,
+        arguments=" ".join(_text(context.get(name)) for name in ("argsrepr", "kwargsrepr")).strip(),
+        traceback=_text(traceback),
         followers=list(_ids_in(context.chain)),
     )
 
 
-def _ids_in(canvas: Any) -> Iterator[str]:
-    """Of the signatures in a chain, at any depth."""
-    if isinstance(canvas, list | tuple):
-        for each in canvas:
-            yield from _ids_in(each)
-    elif isinstance(canvas, dict):
-        if task_id := canvas.get("options", {}).get("task_id"):
-            yield str(task_id)
-        if canvas.get("subtask_type"):
-            yield from _ids_in(list(canvas["kwargs"].values()))
+def _text(value: object) -> str:
+    """Without lone surrogates, which can't be stored or printed."""
+    text = value if isinstance(value, str) else saferepr(value) if value else ""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _ids_in(chain: Any) -> Iterator[str]:
+    """Of its signatures, at any depth."""
+    left, seen = [chain], set()
+    while left:
+        if id(canvas := left.pop()) in seen:  # a pickle can hold itself
+            continue
+        seen.add(id(canvas))
+        if isinstance(canvas, list | tuple):
+            left += reversed(canvas)
+        elif isinstance(canvas, dict):
+            options, kwargs = canvas.get("options"), canvas.get("kwargs")
+            if isinstance(options, dict) and is_id(options.get("task_id")):
+                yield str(options["task_id"])
+            if canvas.get("subtask_type") and isinstance(kwargs, dict):
+                left += reversed(kwargs.values())

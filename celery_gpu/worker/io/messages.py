@@ -80,7 +80,7 @@ class Messages:
         except NotRegistered as error:
             self._lacks_task(claim, key, error, was_set_aside)
         except Exception as error:
-            self.give_up(claim, error, f"The message can't be read: {error!r}")
+            self.give_up(claim, error, f"The message can't be read: {error!r:.2000}")
         else:
             return job
         return None
@@ -122,6 +122,8 @@ class Messages:
             soft and parse_duration(soft, "soft_time_limit"),
         )
         job.marks = {name: request.pop(name) for name in request.keys() & headers.MARKS}
+        if (project := request.get(headers.PROJECT)) is not None and type(project) is not str:
+            request[headers.PROJECT] = str(project)
         request.update(body[2] or ())
         request[headers.LANE], request[headers.MODEL], request["is_eager"] = key.lane, key.model, False
         return job

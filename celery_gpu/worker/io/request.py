@@ -108,8 +108,7 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
     def queued_at(self) -> float | None:
         """When it was sent, or became due, by the wall clock."""
         sent_at = self.request_dict.get(headers.SENT_AT)
-        times = [each for each in (sent_at, self.eta and self.eta.timestamp()) if isinstance(each, float)]
-        return max(times, default=None)
+        return headers.queued_at(sent_at, self.eta and self.eta.timestamp())
 
     @property
     def waited(self) -> float | None:

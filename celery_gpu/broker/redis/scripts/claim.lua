@@ -8,7 +8,7 @@ local reply, taken = {0}, 0
 for i = 1, lists do reply[i + 1] = 0 end
 for i = 1, lists do
   local key = KEYS[i + 2]
-  local depth = redis.call('LLEN', key)
+  local depth = tonumber(redis.pcall('LLEN', key)) or 0  -- a key named like a queue may be anything
   local count = math.min(depth, limit - taken)
   if count > 0 then
     local messages, claims = redis.call('LRANGE', key, -count, -1), {}
