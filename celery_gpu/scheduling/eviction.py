@@ -64,13 +64,20 @@ def may_preempt(state: State, resident: Resident, queue: Queue, now: float) -> b
     return ends - now > reload or state.reached(ends + reload, now)
 
 
+def is_hung(state: State, resident: Resident, since: float, starve_after: float, now: float) -> bool:
+    """Whether a stalled load has kept someone waiting too long. Each try gets longer, so a slow one ends."""
+    if resident.pinned or not state.stalled(resident, now):
+        return False
+    return state.reached(max(since, resident.since) + starve_after * 4 ** min(resident.model.aborts, 10), now)
+
+
 def may_abort(state: State, resident: Resident, queue: Queue, now: float) -> bool:
     """Whether to end its load for `queue`. One that no task waits for gives way to any lane."""
     model = resident.model
+    if state.stalled(resident, now):
+        return is_hung(state, resident, queue.since, queue.starve_after, now)
     if resident.phase != "loading" or model.spec.pin or starving(resident.rank) or model.aborts >= MAX_ABORTS:
         return False
-    if state.stalled(resident, now):
-        return state.reached(max(queue.since, resident.since) + queue.starve_after, now)
     lanes = [q.lane for q in model.queues if q.depth or q is resident.queue]
     if (lanes and (queue.lane > 0 or min(lanes) == 0)) or (not lanes and model.spec.preload):
         return False
@@ -92,7 +99,9 @@ def make_room(
             evicting.append(r)
         elif r.model.spec.pin:
             continue
-        elif protected(state, r, rank, now):
+        elif (r.waits and not (queue and may_preempt(state, r, queue, now))) or protected(
+            state, r, rank, now
+        ):  # perhaps for this very load
             if r.model.spec.exclusive:
                 return None
         elif r.model.spec.exclusive or (
@@ -145,8 +154,6 @@ def _may_overlap(state: State, loading: Resident, queue: Queue | None, now: floa
 def _loss(state: State, resident: Resident, queue: Queue | None, now: float) -> float:
     model = resident.model
     loss, usual = worth(state, model, resident.schedule, now), model.usual
-    if resident.waits:
-        return LAST_RESORT**3  # its task may be waiting for this very load
     if resident.phase != "idle":
         loss += resident.time_left(now) / state.beat
     if usual is None or len(model.copies) > 1:

@@ -75,6 +75,9 @@ def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now
         if device.needs(model) <= device.reach:
             kept = [r for r in device.residents.values() if protected(state, r, rank, now)]
             causes += [f"{_sized(r)} has queued work" for r in kept if not r.model.spec.pin]
+            causes += [
+                f"{_sized(r)} runs a task that waits for another" for r in device.having("running") if r.waits
+            ]
         return f"{short}: {'; '.join(causes)}."
     if room.blockers:
         return f"{short}: {_all_doing(list(dict.fromkeys(room.blockers)), now)}."

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from . import peers
 from .decisions import Decision, Run
+from .eviction import is_hung
 from .explain import explain
 from .loading import LoadPlan, look_ahead, may_hold
 from .running import next_run, preemption
@@ -256,6 +257,11 @@ class Scheduler:
             return False
         best = next_run(self._state, schedule, self._look_ahead(schedule, now), now, resident)
         return best is not None and best[0].key == queue
+
+    def is_hung(self, resident: Resident, lane: int, since: float, now: float) -> bool:
+        """Whether to end its load for someone of `lane` who has waited in the ledger's line `since` then."""
+        lanes = self._state.lanes
+        return is_hung(self._state, resident, since, lanes[min(lane, len(lanes) - 1)].starve_after, now)
 
     def may_hold(self, device: str, queue: QueueKey, now: float) -> bool:
         """Whether a load that was decided elsewhere may claim a message."""

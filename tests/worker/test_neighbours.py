@@ -84,6 +84,19 @@ def test_a_slow_handler_in_the_worker_holds_up_only_its_own_model(setup, step, s
     wait_until(lambda: slow.state == state)
 
 
+def test_a_task_that_is_revoked_while_a_handler_receives_it_does_not_run(setup):
+    get(ask(setup, "other"))
+    flag("task_received").unlink(missing_ok=True)
+    flag("slow-task_received").touch()
+    before = len(notes("slow", what="task_received"))
+    result = setup.tasks.handled.delay("task_received")
+    wait_until(lambda: len(notes("slow", what="task_received")) > before)
+    setup.app.control.revoke(result.id, reply=True, limit=1)
+    flag("task_received").touch()
+    wait_until(lambda: f"Discarding revoked task: handled[{result.id}]" in setup.worker.log)
+    assert f"handled[{result.id}] succeeded" not in setup.worker.log
+
+
 def test_a_start_that_needs_quiet_fetches_first_lets_the_top_lane_through_and_then_tries_alone(setup):
     beside = setup.tasks.beside
     flag("slow-fetch").touch()

@@ -108,7 +108,8 @@ class Calls:
 
         for resident in self._residents.having("running"):
             for call in [each for each in resident.calls.values() if job in each.jobs]:
-                self._if_running(call, self._raise_soft_limit if soft else revoke)
+                if call.started is not None or not resident.threaded:  # or else it has yet to be sent
+                    self._if_running(call, self._raise_soft_limit if soft else revoke)
 
     def _if_running(self, call: PendingCall, action: Callable[[PendingCall], None]) -> None:
         """Those behind it are taken back first, or the action could strike one of them."""

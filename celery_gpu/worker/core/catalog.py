@@ -227,6 +227,12 @@ class Catalog:
             each.room_for_models - each.foreign - each.pinned_beside(entry.name) for each in usable
         )
         reach = reaches[-min(entry.count, len(reaches))] if reaches else entry.learned
+        if entry.pin:  # it never leaves, so it must leave room for whatever fits beside its stated size
+            context = max(each.device.context for each in self.devices)
+            others = (
+                each.least + context for each in self.entries.values() if each is not entry and not each.pin
+            )
+            reach -= max((each for each in others if each <= reach - entry.least), default=0)
         return max(entry.least, entry.learned if entry.learned <= reach else reach - _FLICKER)
 
     def _is_measured(self, entry: ModelEntry) -> bool:

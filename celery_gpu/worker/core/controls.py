@@ -37,7 +37,7 @@ class Controls:
             raise ConfigurationError(f"{entry.name} is not cached, so it is only loaded for a task.")
         if self._queues.drained:
             raise ConfigurationError("The worker is drained. Resume it first.")
-        if staying := [each for each in self._residents.of(entry) if each.staying]:
+        if staying := [each for each in self._residents.of(entry) if each.staying and not each.fallback]:
             _keep(staying, _UNLOADED)
             return f"{entry.name} is {'loaded' if staying[0].ready else 'loading'} already"
         if reason := self._catalog.refusal(entry) or self._obstacle(entry):
@@ -145,7 +145,7 @@ class Controls:
         was_pinned = entry.pin
         self._catalog.change(entry, pin=pin)
         for resident in self._residents.of(entry):
-            if resident.phase != "evicting":
+            if resident.phase != "evicting" and not resident.fallback:
                 self._residents.note(resident, pinned=pin, evictable=not pin)
         return f"{entry.name} is {'pinned' if pin else 'no longer pinned' if was_pinned else 'not pinned'}"
 

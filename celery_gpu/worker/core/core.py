@@ -68,7 +68,7 @@ class Core:
         self.shortages = shortages = Shortages(out, catalog, residents, readings, evictions, limits)
         recovery = Recovery(out, setup.max_crashes)
         self._calls = calls = Calls(out, residents, readings, evictions, peaks, queues.throttle)
-        self._runs = Runs(
+        self.runs = Runs(
             out, setup.max_preemptions, scheduler, queues, residents, paces, calls, shortages, fallback
         )
         self._failures = LoadFailures(out, setup.max_crashes, catalog, queues, peers, availability, evictions)
@@ -83,7 +83,7 @@ class Core:
         self._line = line = Line(
             out, setup.alone, catalog, queues, residents, readings, peers, availability, fallback, loads
         )
-        self._waiters = Waiters(out, queues, residents, evictions, self._runs)
+        self._waiters = Waiters(out, scheduler, queues, residents, evictions, self.runs)
         self.controls = Controls(
             out, scheduler, catalog, queues, residents, readings, availability, calls, line
         )
@@ -201,14 +201,14 @@ class Core:
     def _work(self) -> float:
         """Stops at the first instruction, since its answer changes what is best. Returns when to go on."""
         out, scheduler = self._out, self.scheduler
-        for step in (self._runs.feed, self._failures.fail_backlog):
+        for step in (self.runs.feed, self._failures.fail_backlog):
             step()
             if out.instructions:
                 return out.now
         for _ in range(_DECISIONS):
             match scheduler.decide(out.now):
                 case Run(resident, queue):
-                    self._runs.start(cast("Resident", resident), queue)
+                    self.runs.start(cast("Resident", resident), queue)
                 case Evict(resident, reason):
                     self._evictions.evict(cast("Resident", resident), reason)
                 case Load() as load:

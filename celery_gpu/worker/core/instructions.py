@@ -120,6 +120,10 @@ class StartLoad(Instruction):
     sleeper: Resident | None  # whose runner it takes over
 
 
+class Withdrawn(Exception):
+    """One of the jobs was revoked while a signal handler ran."""
+
+
 class Submit(Question[Exception | None]):
     """Answered once the runner has the calls, or with why it can't have them."""
 

@@ -107,7 +107,7 @@ class Line:
             if may_wait and (entry, False) not in wanted and self._needs_copy(entry, key):
                 wanted[entry, False] = key
         for entry in list(catalog.asked_for):
-            copies = self._residents.of(entry)
+            copies = [each for each in self._residents.of(entry) if not each.fallback]
             if any(each.staying for each in copies):
                 if entry.takes_turns or not entry.always_loaded:
                     catalog.change(entry, asked_for=False)

@@ -1,5 +1,7 @@
 """Watching what each resident holds, to tell what its tasks need from what it has merely kept."""
 
+import math
+
 from ...core.torch_memory import Memory
 from ...scheduling import QueueKey
 from ...units import MIB, format_size
@@ -50,6 +52,7 @@ class Peaks:
         if not use.torch.held and share.id in resident.device.usage.measured:
             use.peak = use.rest  # PyTorch has only now begun, and the driver's figure had its cache in it
         use.torch, use.peak = memory, max(use.peak, use.context + memory.peak)
+        use.low = min(use.low, use.context + memory.allocated)
         if use.peak > resident.reserved + _NOISE:
             use.overran_at = self._out.now
         if share.id not in resident.device.usage.measured:
@@ -113,8 +116,14 @@ class Peaks:
         rest = before
         if at_rest and resident.device.device.is_gpu:
             rest = use.context + use.torch.allocated if use.torch.held else resident.holds
+        elif use.low < math.inf and use.settled is not None:
+            rest = int(use.low)  # it is never between tasks, and this is the nearest to that
         # What earlier tasks have left behind, a new runner would not need.
-        kept = 0 if use.settled is None or resident.hosted else max(0, before - use.settled)
+        kept = (
+            0
+            if use.settled is None or resident.hosted
+            else max(0, max(before, rest * (use.tasks > 1)) - use.settled)
+        )
         need = max(use.peak, rest) - kept
         overran = use.overran_at >= use.observed_at
         if overran:
@@ -125,6 +134,7 @@ class Peaks:
         )
         use.rises += rest > before + _NOISE
         use.peak, use.rest, use.rise, use.tasks, use.observed_at = rest, rest, 0, 0, self._out.now
+        use.low = math.inf
         use.settled = rest if use.settled is None else use.settled
         if resident.fallback or resident.entry.exclusive:
             return
@@ -141,8 +151,10 @@ class Peaks:
 
     def _replace_if_grown(self, resident: Resident) -> None:
         use = resident.use
-        usual = max(resident.entry.size_on(resident.device), use.settled or 0)
+        size = resident.entry.size_on(resident.device)
+        usual = max(min(size, resident.granted) if use.rises >= _RISES else size, use.settled or 0)
         if use.rest > 1.25 * usual + 256 * MIB and not resident.retiring:
+            self._sizes.unlearn(resident, usual)
             resident.retiring = "its runner has grown"
             self._out.log.warning(
                 "The runner of %s has grown from %s to %s between tasks, so it is replaced. If that is no "

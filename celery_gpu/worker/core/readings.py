@@ -125,7 +125,10 @@ class Readings:
                 resident.use.rise, share.held + device.usage.foreign - share.foreign_before
             )
         if not resident.use.torch.held:
-            resident.use.peak = max(resident.use.peak, share.held)
+            resident.use.peak, resident.use.low = (
+                max(resident.use.peak, share.held),
+                min(resident.use.low, share.held),
+            )
         if share.held > resident.reserved and not resident.exclusive:
             resident.use.overran_at = self._out.now
             self._residents.resize(resident, share.held)

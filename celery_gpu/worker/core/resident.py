@@ -66,6 +66,7 @@ class Use:
     peak: int = 0  # since then, without PyTorch's cache
     rise: int = 0  # in the use of a device that it has to itself, where nothing better is known
     rest: int = 0  # between tasks
+    low: float = math.inf  # the least since then
     settled: int | None = None  # `rest` after its first tasks
     rises: int = 0  # how often `rest` has grown
     torch: Memory = field(default=Memory())

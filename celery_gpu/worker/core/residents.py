@@ -101,7 +101,12 @@ class Residents:
 
     def hold(self, resident: Resident, shares: dict[DeviceState, Share]) -> None:
         resident.shares, entry = shares, resident.entry
-        self.note(resident, children=True, pinned=entry.pin, evictable=not (entry.pin or entry.model.is_bare))
+        self.note(
+            resident,
+            children=True,
+            pinned=resident.pinned,
+            evictable=not (resident.pinned or entry.model.is_bare),
+        )
 
     def note(self, resident: Resident, **changes: Any) -> None:
         for share in resident.shares.values():

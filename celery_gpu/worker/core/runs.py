@@ -8,7 +8,7 @@ from ...core import headers
 from ...scheduling import QueueKey, Scheduler
 from .calls import Calls
 from .fallback import Fallback
-from .instructions import GiveUp, Requeue, Submit
+from .instructions import GiveUp, Requeue, Submit, Withdrawn
 from .job import Job
 from .outbox import Outbox
 from .queues import Queues
@@ -28,7 +28,7 @@ class Runs:
         self._queues, self._residents, self._paces = queues, residents, paces
         self._calls, self._shortages, self._fallback = calls, shortages, fallback
         self._tickets = itertools.count()
-        self._heads: dict[QueueKey, Any] = {}  # the task last seen at the head of each queue
+        self.heads: dict[QueueKey, Any] = {}  # the task last seen at the head of each queue
         self._waited_for: dict[QueueKey, str] = {}
 
     def start(self, resident: Resident, key: QueueKey) -> None:
@@ -62,7 +62,7 @@ class Runs:
             has_room = len(calls) < resident.entry.concurrency
         else:
             key = next(reversed(calls.values())).jobs[0].key
-            full_batch = queues.available(key) >= self._paces.of(self._heads[key], resident).batch_size
+            full_batch = queues.available(key) >= self._paces.of(self.heads[key], resident).batch_size
             keys, has_room = [key], full_batch and sum(call.last for call in calls.values()) < 2
         if not has_room or _unsent_left(resident) <= 0:
             return None
@@ -78,7 +78,7 @@ class Runs:
             else:
                 self._send(resident, key, found)
 
-        task = jobs[0].task if jobs else self._heads.get(key)
+        task = jobs[0].task if jobs else self.heads.get(key)
         wanted = min(self._claim_size(task, resident), _unsent_left(resident)) - len(jobs)
         if wanted > 0 and (not jobs or self._queues.available(key)):
             self._queues.claim(key, int(wanted), claimed)
@@ -116,10 +116,13 @@ class Runs:
         resident.submitting, first = False, calls[0]
         if not (calls := [call for call in calls if call.ticket in resident.calls]):
             return  # they were taken back while a signal handler ran
-        if error:  # arguments that can't be pickled, such as those nested too deep
+        if error:
             jobs = [job for call in calls for job in resident.calls.pop(call.ticket).jobs]
             reason = f"Its arguments can't be passed to a runner: {error!r}"
-            self._out.give(Requeue(jobs, ALONE) if len(jobs) > 1 else GiveUp(jobs[0], error, reason))
+            if isinstance(error, Withdrawn):
+                self._out.give(Requeue(jobs))
+            else:
+                self._out.give(Requeue(jobs, ALONE) if len(jobs) > 1 else GiveUp(jobs[0], error, reason))
             if not resident.calls:
                 self._calls.idle(resident)
             return
@@ -134,7 +137,7 @@ class Runs:
         if not jobs:
             return []
         groups, rest, more = self._group(resident, jobs)
-        self._heads[key] = (rest[0] if rest else jobs[-1]).task
+        self.heads[key] = (rest[0] if rest else jobs[-1]).task
         early = resident.fallback and not was_loaded_for and self._fallback.too_soon(jobs[0], resident.entry)
         if early or not groups or (not rest and self._waits_for_more(resident, key, groups)):
             self._out.give(Requeue(jobs))

@@ -22,6 +22,7 @@ class _Period:
     faded: bool = False
     tasks: int = 0
     most: int = 0
+    outlier_at: float = 0.0
     outlier: int = 0  # a need above its size, which counts only if a second one follows
 
 
@@ -52,11 +53,15 @@ class Sizes:
         is_first = resident.use.settled is None and (
             entry.estimated or not self._catalog.known(entry).complete
         )
-        if sure or is_first:
+        size = max(entry.learned, entry.least) + context
+        if sure or (is_first and (entry.model.auto or need <= size)):
             self._raise(resident, max(need, 0 if sound else resident.use.rise), sound, complete=True)
-        elif need - context > max(entry.learned, entry.least):
-            need, period.outlier = min(need, period.outlier), max(need, period.outlier)
-            if need - context > max(entry.learned, entry.least):
+        elif need > size:
+            # With calls that overlap, the last observation may have seen this same input.
+            is_new = not resident.threaded or resident.use.observed_at > period.outlier_at
+            need, period.outlier = min(need, period.outlier * is_new), max(need, period.outlier)
+            period.outlier_at = now
+            if need > size:
                 self._raise(resident, need, sound, complete=True)
         period.tasks, period.most = period.tasks + resident.use.tasks, max(period.most, need - context)
         if period.tasks < _PERIOD_TASKS or now < period.since + period.seconds:
@@ -65,6 +70,14 @@ class Sizes:
             self._fade(resident, period)
         period.since, period.tasks, period.most, period.outlier = now, 0, 0, 0
         return True
+
+    def unlearn(self, resident: Resident, need: int) -> None:
+        """Whatever it has taught beyond `need` was a leak."""
+        entry, device = resident.entry, resident.device.device
+        if _is_learnt(resident) and entry.learned > (peak := need - device.context):
+            record = self._catalog.measurements.change(entry, device.name)
+            record.peak = min(record.peak, peak)
+            self._catalog.resize(entry, peak)
 
     def _raise(self, resident: Resident, need: int, sound: bool, *, complete: bool) -> None:
         """A measurement replaces an estimate, and raises a declaration but never lowers it."""

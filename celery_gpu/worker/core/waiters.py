@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from ...ledger import WaiterRecord
+from ...scheduling import Scheduler
 from ...scheduling.give_way import Holder, choose
 from .device import DeviceState
 from .evictions import Evictions
@@ -16,10 +17,16 @@ from .runs import Runs
 
 class Waiters:
     def __init__(
-        self, out: Outbox, queues: Queues, residents: Residents, evictions: Evictions, runs: Runs
+        self,
+        out: Outbox,
+        scheduler: Scheduler,
+        queues: Queues,
+        residents: Residents,
+        evictions: Evictions,
+        runs: Runs,
     ) -> None:
         self._out, self._queues, self._residents = out, queues, residents
-        self._evictions, self._runs = evictions, runs
+        self._scheduler, self._evictions, self._runs = scheduler, evictions, runs
 
     def give_way(self, device: DeviceState) -> None:
         """Evict as much as the first waiter lacks."""
@@ -54,8 +61,12 @@ class Waiters:
 
     def _holder(self, resident: Resident, device: DeviceState, place: WaiterRecord | None) -> Holder | None:
         """None for one that can't be evicted."""
+        if place and resident.phase == "loading":
+            since = place.as_asker(self._out.now, device.usage.at).since
+            hung = self._scheduler.is_hung(resident, place.own_rank, since, self._out.now)
+            return Holder(resident.reserved, math.inf, 0, 0, math.inf) if hung else None
         preempted, bare = place is not None and self._preempts(place, resident), resident.entry.model.is_bare
-        stays = not resident.ready or resident.entry.pin or not resident.reserved or (bare and not preempted)
+        stays = not resident.ready or resident.pinned or not resident.reserved or (bare and not preempted)
         if stays and resident.phase != "asleep":
             return None
         calls = [] if preempted else list(resident.calls.values())
@@ -78,7 +89,7 @@ class Waiters:
 
     def _preempts(self, place: WaiterRecord, resident: Resident) -> bool:
         """By the waiter's own lane, not the rank that it has gained by waiting."""
-        if resident.phase != "running" or resident.entry.pin or not resident.queue:
+        if resident.phase != "running" or resident.pinned or not resident.queue:
             return False
         return place.own_rank < resident.queue.lane and self._runs.may_preempt(resident)
 
@@ -98,7 +109,7 @@ def _is_over(resident: Resident) -> bool:
 
 def _overdrawn(device: DeviceState, here: list[Resident]) -> tuple[int, str]:
     usage = device.usage
-    needed = sum(each.entry.size for each in here if each.takes_turns and each.phase != "asleep")
+    needed = sum(each.entry.size for each in here if each.phase != "asleep")
     if needed > device.budget:
         return needed - device.budget, "the budget has been lowered"
     overrun = sum(each.reserved for each in here if each.phase != "evicting") - device.budget

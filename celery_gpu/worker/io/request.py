@@ -1,6 +1,7 @@
 """A claimed message, as a Celery request."""
 
 import functools
+import logging
 import pickle
 import time
 from typing import TYPE_CHECKING, Any, Protocol
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     _Request: Any = Request
 else:
     _Request = Request
+logger = logging.getLogger(__name__)
 _state: Any = state
 _SOFT_LIMIT = signals.signum("SIGUSR1")
 
@@ -126,6 +128,7 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
     def is_revoked(self) -> bool:
         if self.owner.revokes.at and self.owner.revokes.cover(self.request_dict, self.stamps):
             self.revocation = ("revoked", False, None, False)
+            logger.info("Discarding revoked task: %s", self.title)
         elif self.expires or self.id in _state.revoked or self.stamped_headers:
             self.revocation = revocation_of(self)
         return self.revocation is not None

@@ -10,7 +10,7 @@ import psutil
 
 from ...runner.protocol import Call, LoadModel, Report
 from ..core.events import Answer, Reporter, RunnerEnded, RunnerSaid, RunnerStarted
-from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit, Tell
+from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit, Tell, Withdrawn
 from ..core.job import Job
 from ..core.resident import Resident, Share
 from ..driver import Handlers
@@ -61,17 +61,18 @@ class Runners:
             error = None
             if self._unsent.get(resident) is question:
                 del self._unsent[resident]
-                error = self._send(question)
+                revoked = deferred and any(job.is_revoked() for call in question.calls for job in call.jobs)
+                error = Withdrawn() if revoked else self._send(question)
             self._report(Answer(question, error))
 
         def still_waits() -> None:
             if self._unsent.get(resident) is question:
                 self._report(RunnerSaid(resident, Report(waits=True)))
 
-        resident = question.resident
+        resident, deferred = question.resident, False
         self._unsent[resident] = question
         self._receive([job for call in question.calls for job in call.jobs], send)
-        if resident in self._unsent:
+        if deferred := resident in self._unsent:
             self._loop.later(_SLOW_HANDLER, still_waits)
 
     def _send(self, question: Submit) -> Exception | None:

@@ -80,6 +80,8 @@ class Tasks:
             _state.task_reserved(job)
             if signals.task_received.receivers:
                 self._on_thread(job, functools.partial(send, sender=self._worker.consumer, request=job))
+            elif job.is_custom:
+                self._on_thread(job, _nothing)  # or earlier tasks' slow methods would pile up
         self._after(jobs, then)
 
     def _accept(self, instruction: Accept) -> None:
@@ -87,6 +89,8 @@ class Tasks:
         for job in cast("Sequence[GpuRequest]", instruction.jobs):
             job.call = call
             if job.is_custom or job.behind:
+                if not job.task.acks_late:
+                    job.acknowledge()  # now, since it is running already
                 self._on_thread(job, functools.partial(job.on_accepted, call.resident.pid, call.started))
             else:
                 job.on_accepted(call.resident.pid, call.started)
@@ -94,6 +98,8 @@ class Tasks:
     def _succeed(self, instruction: Succeed) -> None:
         job, outcome = cast("GpuRequest", instruction.job), (0, instruction.result, instruction.runtime)
         if job.is_custom or job.behind:
+            if job.task.acks_late:
+                job.acknowledge()  # its result is stored, so it must not run again for a slow handler's sake
             self._conclude(job, "SUCCESS", "", lambda: job.on_success(outcome))
         else:
             job.on_success(outcome)

@@ -65,6 +65,13 @@ class Forecast:
         self._models = {each.name: _plain(each) for each in entries}
         self._loads = {each.name: catalog.known(each).load or None for each in entries}
         self._runs = {each.name: _seconds_a_task(catalog.known(each).runs, tasks) for each in entries}
+        for queue in self._queues:  # a model's tasks may differ a lot, so go by the last one from each queue
+            name, known = (
+                getattr(core.runs.heads.get(queue), "name", ""),
+                catalog.known(catalog.entries[queue.model]).runs,
+            )
+            if name in known:
+                self._runs[queue.model] = _seconds_a_task({name: known[name]}, tasks)
         self._copies = []
         for each in residents:
             left = ((call.jobs[0].key, core.paces.time_left(call, now)) for call in each.calls.values())
@@ -97,7 +104,8 @@ class Forecast:
         worker = world.add_worker(devices, binpack=self._setup.binpack)
         for copy in sorted(self._copies, key=lambda each: each.loading_for is not None):
             usual = loads[copy.model]
-            loads[copy.model] = max(0.0, usual - (copy.loading_for or 0.0))
+            left = usual - (copy.loading_for or 0.0)
+            loads[copy.model] = max(0.0, left) if left > -0.5 * usual - 0.05 else guess
             worker.load(copy.model, copy.devices)
             loads[copy.model] = usual
             while copy.loading_for is None and worker.core.residents.having("loading") and clock.step():

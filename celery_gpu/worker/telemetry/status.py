@@ -134,7 +134,7 @@ def _model(resident: Resident, now: float) -> ModelStatus:
         "state": resident.phase,
         "reserved": resident.reserved,
         "pid": resident.pid or None,
-        "pinned": resident.entry.pin,
+        "pinned": resident.pinned,
         "health": resident.health.state if resident.health else None,
         "health_detail": resident.health.detail if resident.health else "",
         "servers": dict(resident.health.parts) if resident.health else {},

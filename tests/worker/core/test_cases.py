@@ -63,6 +63,44 @@ def test_a_ledger_that_cannot_be_written_is_named_and_tried_again_at_leisure(mon
     finish(bench, job)
 
 
+@pytest.mark.parametrize("layout", ["one device", "two devices", "two workers"])
+def test_a_hung_loader_gives_way_to_a_starving_queue_every_time(layout):
+    gpus = 2 if layout == "two devices" else 1
+    bench, worker = one_worker(
+        *[24] * gpus, hung={"gib": 20, "gpus": gpus}, other={"gib": 10, "cache": False}
+    )
+    if layout == "two workers":
+        bench.add_worker(bench.devices, alone=False).report(events.Select("batch", False))
+        worker.report(events.Select("realtime", False))
+    finish(bench, bench.send("batch.hung"))
+    bench.steer(worker, "unload", "hung")
+    bench.load_faults["hung"] = ["hang"] * 3
+    last = bench.send("batch.hung")
+    for longest in (3, 12, 48):
+        bench.run(lambda: any(each.phase == "loading" and each.has_runner for each in worker.core.residents))
+        bench.clock.run_until(began := bench.clock.now + 30)
+        finish(bench, job := bench.send("realtime.other"))
+        assert job.started - began < longest + 2
+    finish(bench, last)
+
+
+def test_a_task_that_waits_for_a_model_that_cannot_fit_beside_it_holds_up_no_other():
+    bench, _ = one_worker(24, parent={"gib": 10}, child={"gib": 20}, tiny={"gib": 1})
+    bench.send("batch.parent", child=Job(QueueKey("batch", "child"), 1.0))
+    bench.clock.run_until(5)
+    finish(bench, bench.send("batch.tiny"))
+    assert bench.clock.now < 7
+    assert "runs a task that waits for another" in str(bench.reasons())
+
+
+def test_a_lower_budget_evicts_a_model_on_several_devices():
+    bench, worker = one_worker(24, 24, pair={"gib": 20, "gpus": 2})
+    finish(bench, bench.send("batch.pair"))
+    bench.steer(worker, "budget", "10GB")
+    worker.report(events.Refresh())
+    bench.run(lambda: not worker.core.residents, limit=5)
+
+
 def test_the_bench_notices_a_lost_task():
     bench, worker = one_worker(24, a={"gib": 4})
     bench.send("batch.a")
