@@ -108,6 +108,8 @@ class Catalog:
         if usable or not entry.refusals:
             size = format_size(entry.size)
             return f"it needs {entry.count} devices with {size} each, and there are {len(usable)}"
+        if not any(self._objection(entry, each) for each in devices):
+            return entry.refusals[max(devices, key=lambda each: each.room_for_models)]
         return "; ".join(dict.fromkeys(entry.refusals[each] for each in devices))
 
     def _refusal_on(self, entry: ModelEntry, on: DeviceState) -> str:

@@ -1,5 +1,7 @@
 """Single situations, played through a whole core."""
 
+import math
+
 import pytest
 
 from celery_gpu.errors import DeviceError
@@ -91,6 +93,16 @@ def test_a_task_that_waits_for_a_model_that_cannot_fit_beside_it_holds_up_no_oth
     finish(bench, bench.send("batch.tiny"))
     assert bench.clock.now < 7
     assert "runs a task that waits for another" in str(bench.reasons())
+
+
+@pytest.mark.parametrize("lane", ["realtime", "batch"])
+def test_a_load_that_needs_a_waiting_tasks_memory_does_not_keep_its_child_out(lane):
+    bench, _ = one_worker(24, parent={"gib": 9}, child={"gib": 6}, big={"gib": 18})
+    parent = bench.send("batch.parent", child=Job(QueueKey("batch", "child"), 1.0))
+    bench.run(lambda: parent.started < math.inf)
+    others = [bench.send(f"{lane}.big") for _ in range(5)]
+    finish(bench, parent, *others)
+    assert bench.clock.now < 10
 
 
 def test_a_lower_budget_evicts_a_model_on_several_devices():
