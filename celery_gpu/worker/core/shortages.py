@@ -93,7 +93,7 @@ class Shortages:
             out.give(Requeue([job], {}, error=text))
         else:
             out.log.warning("%s ran out of memory, and will run again with a device to itself.", job.title)
-            needs = resident.holds + asked_for(failure.text)
+            needs = min(resident.holds, resident.use.settled or resident.holds) + asked_for(failure.text)
             needs = max(needs, (resident.reserved + 1) * resident.exclusive)
             out.give(Requeue([job], {headers.OUT_OF_MEMORY: needs}, error=text))
             if resident.exclusive:
