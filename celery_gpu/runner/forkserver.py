@@ -19,7 +19,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+from ..compat.processes import forget_exit_handlers
 from . import process
+from .children import children
 from .imports import why_unsafe_to_fork
 
 MESSAGE = struct.Struct("Bqq")  # what, a runner's number, a value
@@ -108,6 +110,7 @@ class _Server:
             _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # keeps a live runner's orphans out of `_reap`
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            forget_exit_handlers()
             self._control.close()
             for fd in self._wakeup:
                 os.close(fd)
@@ -132,25 +135,17 @@ class _Server:
                     del self._runners[numbers[pid]]
                     _kill(-pid)
                     self._tell(EXITED, numbers[pid], os.waitstatus_to_exitcode(status))
-        for orphan in set(_children()) - set(self._runners.values()):
+        for orphan in set(children()) - set(self._runners.values()):
             if not _is_guard(orphan):
                 _kill(orphan)
 
     def end_all(self) -> None:
         for pid in self._runners.values():
             _kill(-pid)
-        while children := [pid for pid in _children() if not _is_guard(pid)]:
-            for pid in children:
+        while left := [pid for pid in children() if not _is_guard(pid)]:
+            for pid in left:
                 _kill(pid)
             os.wait()
-
-
-def _children() -> list[int]:
-    try:
-        with open(f"/proc/self/task/{os.getpid()}/children") as file:  # a hundred times faster than psutil
-            return [int(pid) for pid in file.read().split()]
-    except FileNotFoundError:
-        return [child.pid for child in psutil.Process().children()]
 
 
 def _is_guard(pid: int) -> bool:

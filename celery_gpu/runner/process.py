@@ -8,8 +8,8 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -35,13 +35,17 @@ from ..devices import env_for
 from ..errors import ConfigurationError
 from ..hosting import Hosted, Placement, set_placement
 from ..models.model import find_model, get_model
-from . import imports
+from . import exits, imports
 from .calls import Executor, undeclared
+from .children import Orphans, exit_if_forked
 from .outbox import Outbox
 from .protocol import TICKET, Boot, Call, Failure, Frames, Loaded, LoadFailed, LoadModel, frame
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
+
+_TEND_EVERY = 1.0
+_kept: list[Any] = []  # to the end, since an exit frees a model sooner than its destructors would
 
 
 class _Channel:
@@ -49,6 +53,7 @@ class _Channel:
         self.socket = connection
         self.inbox: deque[Any] = deque()
         self.on_order: Callable[[Any], None] | None = None  # for whatever is not a call
+        self.exit_if_forked = functools.partial(exit_if_forked, os.getpid())
         self._frames = Frames()
         self._sending = threading.Lock()
 
@@ -67,6 +72,7 @@ class _Channel:
         return self.inbox.popleft()
 
     def send(self, message: object) -> None:
+        self.exit_if_forked()
         with self._sending:
             self.socket.sendall(frame(message))
 
@@ -75,57 +81,78 @@ def main(connection: socket.socket, tickets: int, crashes: int) -> None:
     """Ends when the worker closes the socket. A native crash writes its stacks to `crashes`."""
     send_stacks_to(crashes)
     channel = _Channel(connection)
+    threading.Thread(target=_tend, args=[Orphans()], name="upkeep", daemon=True).start()
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
-        cleanup.callback(_flush_output)
-        boot: Boot = channel.receive()
-        os.environ.update(env_for(boot.devices))
-        imports.reseed()
+        cleanup.callback(exits.finish)
         try:
-            app = _open_app(boot)
-        except BaseException as error:
-            explained = ConfigurationError(
-                f"Importing the app failed in a runner: {error!r}. Each runner imports it again, so "
-                "work that can only be done once belongs in a worker_ready handler."
-            )
-            channel.receive()
-            channel.send(LoadFailed(Failure.of(explained, Failure.of(error).traceback)))
-            return
-        order: LoadModel = channel.receive()
-        try:
-            for path in order.reservations:
-                ledger.keep_alive(path)
-            _become(app, boot.hostname, order.name)
-            cleanup.callback(prefork.process_destructor, os.getpid(), 0)
-            batched = (task for task in app.tasks.values() if isinstance(task, BatchedTask))
-            tracers = {task.name: SplitTracer(task, boot.hostname) for task in batched}
-            _pin_again(env_for(boot.devices))
-            set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
-            model, learnt = _load(order.name, boot, cleanup)
-        except BaseException as error:
-            channel.send(LoadFailed(Failure.of(error)))
-            return
-        outbox, hosted = Outbox(channel.send), isinstance(model, Hosted)
-        watch_reads(app.backend, outbox.tell_waiting)
-        threaded = hosted or get_model(order.name).concurrency > 1
-        used = psutil.Process().memory_info()
-        host_memory = used.rss - getattr(used, "shared", 0)
-        loaded = Loaded(os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted)
-        channel.send(loaded)
-        new_executor = functools.partial(Executor, app, model, outbox, tracers)
-        if threaded:
-            threads = Threads(new_executor, model, outbox, channel.send)
-            threads.start(loaded)
-            cleanup.callback(threads.close)
-            channel.on_order = threads.obey
-            _serve(channel, tickets, threads.run, outbox)
-        else:
-            executor = new_executor()
-            signal.signal(signal.SIGUSR1, executor.on_soft_time_limit)
-            _serve(channel, tickets, executor.run, outbox)
+            _live(channel, tickets, cleanup)
+        finally:
+            channel.exit_if_forked()
+
+
+def _tend(orphans: Orphans) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the task
+    while True:
+        time.sleep(_TEND_EVERY)
+        with suppress(OSError):  # a task may have used up the file descriptors
+            orphans.reap()
+
+
+def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
+    boot: Boot = channel.receive()
+    os.environ.update(env_for(boot.devices))
+    imports.reseed()
+    try:
+        app = _open_app(boot)
+    except BaseException as error:
+        channel.exit_if_forked()
+        explained = ConfigurationError(
+            f"Importing the app failed in a runner: {error!r}. Each runner imports it again, so "
+            "work that can only be done once belongs in a worker_ready handler."
+        )
+        channel.receive()
+        channel.send(LoadFailed(Failure.of(explained, Failure.of(error).traceback)))
+        return
+    channel.exit_if_forked()
+    order: LoadModel = channel.receive()
+    try:
+        for path in order.reservations:
+            ledger.keep_alive(path)
+        _become(app, boot.hostname, order.name)
+        cleanup.callback(prefork.process_destructor, os.getpid(), 0)
+        batched = (task for task in app.tasks.values() if isinstance(task, BatchedTask))
+        tracers = {task.name: SplitTracer(task, boot.hostname) for task in batched}
+        _pin_again(env_for(boot.devices))
+        set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
+        model, learnt = _load(order.name, boot, cleanup)
+    except BaseException as error:
+        channel.exit_if_forked()
+        exits.send_telemetry()  # now, since the worker kills a runner whose load has failed
+        channel.send(LoadFailed(Failure.of(error)))
+        return
+    outbox, hosted = Outbox(channel.send), isinstance(model, Hosted)
+    watch_reads(app.backend, outbox.tell_waiting)
+    threaded = hosted or get_model(order.name).concurrency > 1
+    used = psutil.Process().memory_info()
+    host_memory = used.rss - getattr(used, "shared", 0)
+    loaded = Loaded(os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted)
+    channel.send(loaded)
+    new_executor = functools.partial(Executor, app, model, outbox, tracers)
+    if threaded:
+        threads = Threads(new_executor, model, outbox, channel.send)
+        threads.start(loaded)
+        cleanup.callback(threads.close)
+        channel.on_order = threads.obey
+        _serve(channel, tickets, threads.run, outbox)
+    else:
+        executor = new_executor()
+        executor.on_return = channel.exit_if_forked
+        signal.signal(signal.SIGUSR1, executor.on_soft_time_limit)
+        _serve(channel, tickets, executor.run, outbox)
 
 
 def _open_app(boot: Boot) -> Any:
-    app = boot.app.open()
+    app = boot.app.open(boot.hostname)
     plugin_for(app).settings = boot.settings
     trace.setup_worker_optimizations(app, boot.hostname)
     for fixup in app._fixups:  # Django's closes database connections around each task
@@ -181,7 +208,9 @@ def _load(name: str, boot: Boot, cleanup: ExitStack) -> tuple[Any, list[str]]:
         except Exception:
             logger.exception("The loader of %s raised after its yield.", name)
 
+    _kept.extend((context, model))
     direct.adopt(name, model, *boot.devices)
+    cleanup.callback(direct.unload_all)  # what its tasks loaded by calling others directly
     gc.freeze()
     return model, imports.common_imports() if imports.import_settings() == before else []
 
@@ -201,6 +230,7 @@ def _serve(channel: _Channel, tickets: int, run: Callable[[Call], None], outbox:
         if not data:
             return
         run(_find(channel, TICKET.unpack(data)[0]))
+        channel.exit_if_forked()
     while True:  # the worker ends this runner once it has read the report
         channel.fill()
 
@@ -214,10 +244,3 @@ def _find(channel: _Channel, ticket: int) -> Call:
                 if calls:
                     channel.inbox.appendleft(calls)
                 return call
-
-
-def _flush_output() -> None:
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]

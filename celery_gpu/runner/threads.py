@@ -1,19 +1,21 @@
 """Calls on threads: for `concurrency`, and for a server that has to outlive any one task."""
 
 import contextlib
+import contextvars
 import ctypes
 import logging
 import os
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..hosting import Health, Hosted
 from .calls import Executor
+from .children import exit_if_forked
 from .outbox import Outbox
 from .protocol import STOP_SECONDS, Call, End, Failure, Interrupt, Loaded, LoadFailed, LoadModel, Sleep
+from .torch_modes import torch_modes
 
 logger = logging.getLogger(__name__)
 
@@ -28,24 +30,30 @@ def _raise_in(thread: int, error: type[BaseException] | None) -> None:
 
 
 class _Thread:
-    def __init__(self, make: Callable[[], Executor], when_idle: Callable[[_Thread], None]) -> None:
+    def __init__(
+        self, make: Callable[[], Executor], set_up: Callable[[contextlib.ExitStack], None],
+        when_idle: Callable[[_Thread], None],
+    ) -> None:  # fmt: skip
         self.calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
-        self._make, self._when_idle, self._made = make, when_idle, threading.Event()
-        torch = sys.modules.get("torch")
-        self._grad = torch and torch.is_grad_enabled()  # as the loader left it, on its own thread
-        threading.Thread(target=self._run, daemon=True).start()
+        self._make, self._set_up, self._when_idle = make, set_up, when_idle
+        self._made = threading.Event()
+        threading.Thread(target=self._run, daemon=True, context=contextvars.copy_context()).start()
         self._made.wait()
 
     def _run(self) -> None:
-        self.id, self.executor = threading.get_ident(), self._make()
-        self.executor.on_return = lambda: _raise_in(self.id, None)
-        if self._grad is False:
-            sys.modules["torch"].set_grad_enabled(False)
-        self._made.set()
+        def on_return() -> None:
+            _raise_in(self.id, None)
+            exit_if_forked(runner)
+
+        runner, self.id, self.executor = os.getpid(), threading.get_ident(), self._make()
+        self.executor.on_return = on_return
         try:
-            while True:
-                self.executor.finish(self.calls.get())
-                self._when_idle(self)
+            with contextlib.ExitStack() as modes:
+                self._set_up(modes)
+                self._made.set()
+                while True:
+                    self.executor.finish(self.calls.get())
+                    self._when_idle(self)
         except SystemExit as leaving:
             os._exit(leaving.code if isinstance(leaving.code, int) else 1)
         except BaseException:
@@ -61,6 +69,7 @@ class Threads:
     ) -> None:
         self._new_executor, self._outbox, self._send = new_executor, outbox, send
         self._hosted = model if isinstance(model, Hosted) else None
+        self._set_up = torch_modes()  # as the loader left them
         self._all: list[_Thread] = []
         self._idle: list[_Thread] = []
         self._closed = threading.Event()
@@ -78,7 +87,7 @@ class Threads:
         if self._idle:
             thread = self._idle.pop()
         else:
-            thread = _Thread(self._new_executor, self._idle.append)
+            thread = _Thread(self._new_executor, self._set_up, self._idle.append)
             self._all.append(thread)
         thread.executor.begin(call)
         busy = [each.executor for each in self._all if each.executor.ticket is not None]

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from celery.worker import state
@@ -106,6 +107,7 @@ class Engine:
 
     def start(self) -> None:
         setup, driver = self.core.setup, self._driver
+        self._boot = replace(self._boot, app=self._boot.app.updated(self._app))
         self._launcher = Launcher(self._loop, self._boot, self.warmed_up.set)
         remembered = setup.measurements.imports
         self._launcher.learn(

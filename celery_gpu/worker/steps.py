@@ -88,7 +88,7 @@ class GpuWorker(bootsteps.StartStopStep):
         gpus = tuple(device for device in devices if device.is_gpu)
         return Engine(
             worker,
-            Boot(AppLocation.of(app), worker.hostname, settings, tuple(devices), gpus),
+            Boot(AppLocation.of(app, options), worker.hostname, settings, tuple(devices), gpus),
             selection,
             broker,
         )

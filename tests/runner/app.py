@@ -94,3 +94,31 @@ def generate(model, seeds):
 @gpu_task(name="pytorch.damage", model=encoder)
 def damage(model):
     model.layer.linear2.weight.zero_()
+
+
+def modes_now():
+    import torch
+
+    product = torch.ones(2, 2, device="cpu") @ torch.ones(2, 2, device="cpu")
+    return {
+        "grad": torch.is_grad_enabled(),
+        "inference": product.is_inference(),
+        "dtype": str(product.dtype),
+        "device": torch.empty(1).device.type,
+        "threads": torch.get_num_threads(),
+    }
+
+
+@gpu_model(vram="1GB", concurrency=2)
+def moody(device):
+    import torch
+
+    torch.set_num_threads(3)
+    torch.set_default_device("meta")
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
+        yield modes_now()
+
+
+@gpu_task(name="pytorch.modes", model=moody)
+def modes(model):
+    return model, modes_now()

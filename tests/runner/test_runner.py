@@ -101,6 +101,11 @@ def test_a_time_limit_stops_a_thread_and_keeps_the_model(setup, limit, error):
     assert runner(setup, "shared") == before
 
 
+def test_threads_have_every_mode_that_the_loader_set_for_its_own(setup):
+    wanted = {"grad": False, "inference": True, "dtype": "torch.float16", "device": "meta", "threads": 3}
+    assert get(setup.tasks.modes.delay()) == [wanted, wanted]
+
+
 def test_tensors_are_streamed_until_an_error(setup, right):
     result = setup.tasks.generate.delay([1, 2, 3])
     assert list(celery_gpu.stream(result, timeout=30)) == get(result) == [right(1), right(2), right(3)]
