@@ -138,6 +138,8 @@ def _condition(worker: WorkerStatus, now: float) -> str:
         return f"Not answering, and last heard {format_duration(silence)} ago."
     if not worker["answering"]:
         return "Not answering: it is busy, as with an ordinary task under -P solo, or it is stopping."
+    if outdated := worker.get("outdated"):  # which an older worker leaves out
+        return outdated
     if worker["drained"]:
         busy = any(device["models"] for device in worker["devices"])
         return f"{'Draining' if busy else 'Drained'}: it takes no GPU tasks until `celery gpu resume`."

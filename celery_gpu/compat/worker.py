@@ -4,6 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from celery.worker import control, state
@@ -42,6 +43,17 @@ def call_first(owner: object, method: str, action: Callable[[], Any]) -> None:
         return stock(*args, **kwargs)
 
     setattr(owner, method, both)
+
+
+def around_reload(worker: Any, around: Callable[[bool], AbstractContextManager[None]]) -> None:
+    """`pool_restart` happens inside `around(reload)`."""
+    stock = worker.reload
+
+    def method(modules: Any = None, reload: bool = False, reloader: Any = None) -> None:
+        with around(bool(reload)):
+            stock(modules, reload, reloader=reloader)
+
+    worker.reload = method
 
 
 def filter_queue_changes(consumer: Any, change: Callable[[str, bool], str | None]) -> None:

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, cast, overload
 
@@ -25,6 +26,7 @@ _RELIST_AFTER = 10.0
 _FALLBACK_AFTER = 5.0
 
 models: dict[str, GpuModel[Any]] = {}  # by lower-case name
+reloading = ContextVar("reloading", default=False)  # modules that may have been edited are being run again
 
 
 @dataclass(eq=False)
@@ -173,7 +175,7 @@ def gpu_model(
         )
         _check_loader(model)
         earlier = models.get(called.lower())
-        if earlier and _origin(earlier) != _origin(model):
+        if earlier and not reloading.get() and _origin(earlier) != _origin(model):
             raise ConfigurationError(
                 f"Two models are named {called!r}: {_where(earlier)} and {_where(model)}. "
                 "Give one of them another name=."

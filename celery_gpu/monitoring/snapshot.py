@@ -111,6 +111,7 @@ class WorkerStatus(TypedDict):
     answering: bool  # False while its main thread is busy, as with an ordinary task under -P solo
     last_heard: float
     drained: bool
+    outdated: str | None  # why it has drained itself: its files are of another release now
     labels: list[str]
     queues: list[str]
     devices: list[DeviceStatus]
@@ -225,6 +226,7 @@ def _unknown(hostname: str, queues: list[str]) -> WorkerStatus:
         "answering": False,
         "last_heard": 0.0,
         "drained": False,
+        "outdated": None,
         "labels": [],
         "queues": queues,
         "devices": [],

@@ -6,7 +6,7 @@ import multiprocessing.spawn
 import pickle
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import click
@@ -30,6 +30,7 @@ class AppLocation:
     modules: list[str]
     changes: dict[str, bytes]  # settings, which may have been changed since the import
     options: dict[str, bytes]  # of the worker's command
+    declared: Mapping[str, object] = field(default_factory=dict)  # after a reload: what must not have changed
 
     in_runner: ClassVar[bool] = False
 

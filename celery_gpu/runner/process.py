@@ -40,11 +40,13 @@ from .calls import Executor, undeclared
 from .children import Orphans, exit_if_forked
 from .outbox import Outbox
 from .protocol import TICKET, Boot, Call, Failure, Frames, Loaded, LoadFailed, LoadModel, frame
+from .release import ImportLog, redeclared
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
 
 _TEND_EVERY = 1.0
+_CLOCK_TICK = 0.01  # files' times lag by up to this
 _kept: list[Any] = []  # to the end, since an exit frees a model sooner than its destructors would
 
 
@@ -54,6 +56,7 @@ class _Channel:
         self.inbox: deque[Any] = deque()
         self.on_order: Callable[[Any], None] | None = None  # for whatever is not a call
         self.exit_if_forked = functools.partial(exit_if_forked, os.getpid())
+        self.imports = ImportLog(self.send)
         self._frames = Frames()
         self._sending = threading.Lock()
 
@@ -65,6 +68,12 @@ class _Channel:
                 self.on_order(message)
             else:
                 self.inbox.append(message)
+
+    def is_wanted(self) -> bool:
+        """Whether a message is waiting."""
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        return bool(self.inbox or waiting.poll(0))
 
     def receive(self) -> Any:
         while not self.inbox:
@@ -81,21 +90,23 @@ def main(connection: socket.socket, tickets: int, crashes: int) -> None:
     """Ends when the worker closes the socket. A native crash writes its stacks to `crashes`."""
     send_stacks_to(crashes)
     channel = _Channel(connection)
-    threading.Thread(target=_tend, args=[Orphans()], name="upkeep", daemon=True).start()
+    threading.Thread(target=_tend, args=[Orphans(), channel.imports], name="upkeep", daemon=True).start()
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
         cleanup.callback(exits.finish)
         try:
             _live(channel, tickets, cleanup)
         finally:
             channel.exit_if_forked()
+            channel.imports.tell()
 
 
-def _tend(orphans: Orphans) -> None:
+def _tend(orphans: Orphans, imported: ImportLog) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the task
     while True:
         time.sleep(_TEND_EVERY)
         with suppress(OSError):  # a task may have used up the file descriptors
             orphans.reap()
+            imported.tell()
 
 
 def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
@@ -114,7 +125,12 @@ def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
         channel.send(LoadFailed(Failure.of(explained, Failure.of(error).traceback)))
         return
     channel.exit_if_forked()
+    if notice := redeclared(app, boot.app.declared):
+        channel.send(notice)
+    if not channel.is_wanted():  # or it would hold up the load
+        channel.imports.tell()
     order: LoadModel = channel.receive()
+    channel.imports.loading_since = time.time() - _CLOCK_TICK
     try:
         for path in order.reservations:
             ledger.keep_alive(path)
@@ -137,6 +153,7 @@ def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
     host_memory = used.rss - getattr(used, "shared", 0)
     loaded = Loaded(os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted)
     channel.send(loaded)
+    channel.imports.tell()
     new_executor = functools.partial(Executor, app, model, outbox, tracers)
     if threaded:
         threads = Threads(new_executor, model, outbox, channel.send)

@@ -21,6 +21,7 @@ from ..ledger import Ledger
 from ..models.model import find_model, known_names, models
 from ..runner.imports import is_common
 from ..runner.protocol import Boot
+from ..runner.release import declarations
 from ..scheduling import LaneSpec
 from .core import events
 from .core.core import Core
@@ -34,6 +35,7 @@ from .io.lookups import Lookups
 from .io.loop import Loop
 from .io.measurements import MeasurementsFile
 from .io.messages import Messages
+from .io.release import ReleaseWatch
 from .io.reservations import Reservations
 from .io.runners import Runners
 from .io.tasks import Tasks
@@ -72,9 +74,7 @@ class Engine:
             self._file.read(app.main or ""),
             frozenset(settings.labels),
             tag=self.tag,
-            tasks=frozenset(
-                aside.label(name) for name, task in app.tasks.items() if isinstance(task, GpuTask)
-            ),
+            tasks=_task_labels(app),
             unknown_task_wait=settings.unknown_task_wait,
             binpack=settings.placement == "binpack",
             max_crashes=settings.max_crashes,
@@ -107,8 +107,9 @@ class Engine:
 
     def start(self) -> None:
         setup, driver = self.core.setup, self._driver
-        self._boot = replace(self._boot, app=self._boot.app.updated(self._app))
-        self._launcher = Launcher(self._loop, self._boot, self.warmed_up.set)
+        self._location, self._declared = self._boot.app.updated(self._app), declarations(self._app)
+        self._release = release = ReleaseWatch(self._loop, self._outdated, lambda: self._launcher.drop_spares())
+        self._launcher = Launcher(self._loop, replace(self._boot, app=self._location), release, self.warmed_up.set)
         remembered = setup.measurements.imports
         self._launcher.learn(
             {
@@ -117,9 +118,10 @@ class Engine:
             }
         )
         driver.handlers |= Runners(
-            self._loop, self._launcher, self._reservations.path, self._tasks.receive, driver.report,
-            measure_rss=setup.max_memory_per_child < math.inf,
+            self._loop, self._launcher, release, self._reservations.path, self._tasks.receive,
+            driver.report, measure_rss=setup.max_memory_per_child < math.inf,
         ).handlers  # fmt: skip
+        release.start()
         self._thread.start()
 
     def take_work(self, celery_consumer: Any) -> None:
@@ -129,9 +131,24 @@ class Engine:
         self._announced.wait(1.0)
 
     def tell(self, event: events.Event) -> None:
-        if isinstance(event, events.Restart):
-            self._loop.post(self._launcher.drop_spares)
         self._loop.call(self._driver.report, event)
+
+    def restart(self, *, reload: bool) -> None:
+        """Follows Celery's `pool_restart`. With `reload`, runners take the files as they are now."""
+
+        def replace_runners() -> None:
+            self._launcher.relocate(location)
+            if reload:
+                self._launcher.renew()
+            self._driver.report(events.Restart(tasks))
+            done.set()
+
+        self._declared = declarations(self._app) | self._declared
+        location = self._location.updated(self._app)
+        self._location = location = replace(location, declared=self._declared) if reload else location
+        tasks, done = _task_labels(self._app), threading.Event()
+        (self._release.adopt if reload else self._loop.post)(replace_runners)
+        done.wait(1.0)  # so that a task sent after the reply gets a new runner
 
     def ask[T](self, action: Callable[[Core], T]) -> Future[T]:
         """Run `action` on the GPU thread, with fresh readings."""
@@ -177,6 +194,7 @@ class Engine:
         finally:
             self.warmed_up.set()
             self._reservations.leave_line()
+            self._release.close()
             self._launcher.close()
             self._save()
             self._events.flush()
@@ -205,6 +223,11 @@ class Engine:
             self._announced.set()
         return wake_at
 
+    def _outdated(self, reason: str) -> None:
+        if not reason:
+            self._launcher.renew()
+        self._driver.report(events.Outdated(reason))
+
     def _aborting(self) -> bool:
         return bool(self._stop and self._stop.abort) or _is_set(_state.should_terminate)
 
@@ -221,6 +244,10 @@ class Engine:
     def _save(self) -> None:
         self.core.paces.remember()
         self._file.save(self.core.setup.measurements)
+
+
+def _task_labels(app: Any) -> frozenset[str]:
+    return frozenset(aside.label(name) for name, task in app.tasks.items() if isinstance(task, GpuTask))
 
 
 def _ledgers(boot: Boot) -> Iterator[Ledger]:

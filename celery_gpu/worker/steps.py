@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from celery import bootsteps
@@ -18,6 +19,7 @@ from ..client.plugin import plainly, plugin_for
 from ..compat.full_redis import let_work_through
 from ..compat.worker import (
     answer_also_to,
+    around_reload,
     call_first,
     catch_bad_envelopes,
     filter_queue_changes,
@@ -28,11 +30,11 @@ from ..compat.worker import (
 from ..core.lanes import queue_name
 from ..devices import discover
 from ..errors import BrokerUnavailable
-from ..models.model import models
+from ..models.model import models, reloading
 from ..runner.locate import AppLocation
 from ..runner.protocol import Boot
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)
-from .core.events import Restart, Select
+from .core.events import Select
 from .engine import Engine
 from .forward import keeps_unknown
 from .io.request import GpuRequest
@@ -101,7 +103,7 @@ class GpuWorker(bootsteps.StartStopStep):
         if engine:
             engine.start()
             call_first(parent, "wait_for_soft_shutdown", engine.stop)
-            call_first(parent, "reload", lambda: engine.tell(Restart()))
+            around_reload(parent, functools.partial(_restarting, engine))
 
     def close(self, parent: Any) -> None:
         if parent.gpu:
@@ -168,6 +170,13 @@ class GpuConsumer(bootsteps.StartStopStep):
         if self._second and not wanted:
             self._second.cancel_by_queue(name)
         return None if parts[1] else parts[0]
+
+
+@contextlib.contextmanager
+def _restarting(engine: Engine, reload: bool) -> Iterator[None]:
+    with reloading.set(reload):
+        yield
+    engine.restart(reload=reload)
 
 
 def _warn_of_unserved(app: Any, engine: Engine) -> None:

@@ -29,6 +29,8 @@ class Controls:
         self._residents, self._readings, self._availability = residents, readings, availability
         self._calls, self._line = calls, line
         self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
+        self._told_to_drain = False
+        self.outdated = ""  # why it has drained itself, in full sentences
 
     def load(self, model: str) -> str:
         """It waits in the ledger's line, so idle models make room for it."""
@@ -36,7 +38,7 @@ class Controls:
         if not entry.model.cache:
             raise ConfigurationError(f"{entry.name} is not cached, so it is only loaded for a task.")
         if self._queues.drained:
-            raise ConfigurationError("The worker is drained. Resume it first.")
+            raise ConfigurationError(self.outdated or "The worker is drained. Resume it first.")
         if staying := [each for each in self._residents.of(entry) if each.staying and not each.fallback]:
             _keep(staying, _UNLOADED)
             return f"{entry.name} is {'loaded' if staying[0].ready else 'loading'} already"
@@ -70,6 +72,30 @@ class Controls:
 
     def drain(self) -> str:
         """Take no more work, finish what runs, and free the devices, of pinned models too."""
+        self._told_to_drain = True
+        return self._drain()
+
+    def resume(self) -> str:
+        if self.outdated:
+            raise ConfigurationError(self.outdated)
+        self._told_to_drain = False
+        return self._resume()
+
+    def outdate(self, reason: str) -> None:
+        """It drains, since even a runner that it has may import more at any time."""
+        before = self.outdated
+        self.outdated = reason and (
+            f"The worker is outdated: {reason}. So as not to mix two releases, it takes no GPU tasks. Restart it."
+        )
+        if reason and not before:
+            self._out.log.error("%s", self.outdated)
+            self._drain()
+        elif before and not reason:
+            self._out.log.warning("The worker is no longer outdated.")
+            if not self._told_to_drain:
+                self._resume()
+
+    def _drain(self) -> str:
         self._before_drain += [*(each.entry for each in self._residents), *self._catalog.asked_for]
         for entry in list(self._catalog.asked_for):
             self._catalog.change(entry, asked_for=False)
@@ -78,7 +104,7 @@ class Controls:
         busy = self._retire(list(self._residents), _DRAINING)
         return "drained" if busy is None else "draining" + ": running tasks will finish first" * busy
 
-    def resume(self) -> str:
+    def _resume(self) -> str:
         if not self._queues.drained:
             return "it was not drained"
         self._queues.drain(False)

@@ -132,7 +132,10 @@ class Core:
                     self._readings.refresh(device)
             case events.Select(queue, wanted):
                 self.queues.select(queue, wanted)
-            case events.Restart():
+            case events.Outdated(reason):
+                self.controls.outdate(reason)
+            case events.Restart(tasks):
+                self.queues.add_tasks(tasks)
                 for resident in self.residents:
                     self._calls.retire(resident, "the pool is restarting")
             case events.Stop(abort):
@@ -166,7 +169,7 @@ class Core:
             elif refusal := catalog.refusal(entry):
                 found[key] = f"{key.model} can never run on this worker: {refusal}."
             elif queues.drained:
-                found[key] = "The worker is drained."
+                found[key] = self.controls.outdated or "The worker is drained."
             elif key in queues.pauses:
                 found[key] = queues.pauses[key].reason
             elif (wait := self._line.waits.get((entry, False))) and wait.reason:

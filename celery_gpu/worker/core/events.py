@@ -65,6 +65,14 @@ class Select(NamedTuple):
 class Restart(NamedTuple):
     """Celery's `pool_restart`."""
 
+    tasks: frozenset[str] = frozenset()  # as in `Setup`, with any that it has imported
+
+
+class Outdated(NamedTuple):
+    """A new runner would be of another release than the worker."""
+
+    reason: str  # empty once that is over
+
 
 class Stop(NamedTuple):
     abort: bool  # running tasks go back to their queues too
@@ -72,6 +80,6 @@ class Stop(NamedTuple):
 
 type Event = (
     Answer | Changes | Connected | Disconnected | Upkeep | Refresh | RunnerStarted | RunnerSaid | RunnerEnded
-    | Terminate | Select | Restart | Stop
+    | Terminate | Select | Restart | Outdated | Stop
 )  # fmt: skip
 type Reporter = Callable[[Event], None]

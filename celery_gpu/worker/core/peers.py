@@ -93,7 +93,7 @@ class Peers:
                 or (each.variant and each.name.lower() not in usable)
             ),
             frozenset(each.name for each in entries if each.found.has_files),
-            self._setup.tasks,
+            self._queues.tasks,
             self._setup.tag,
         )
 

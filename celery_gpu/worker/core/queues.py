@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...broker import aside
+from ...core.lanes import queue_name
 from ...core.timers import Timer
 from ...scheduling import QueueKey, Scheduler
 from .catalog import Catalog
@@ -43,7 +44,7 @@ class Queues:
         # count in their own queue's depth, of which `_parts` has each share. Here are the other such queues.
         self.set_aside: set[QueueKey] = set()
         self._parts: dict[QueueKey, dict[QueueKey, int]] = {}
-        self._tasks = setup.tasks
+        self.tasks = setup.tasks
         self.throttle = Throttle()
         self._out, self._scheduler, self._catalog, self._residents = out, scheduler, catalog, residents
         self._discarding: Counter[QueueKey] = Counter()
@@ -73,10 +74,16 @@ class Queues:
             lane, _, rest = name.partition(".")
             task, model = aside.split(rest)
             key, source = QueueKey(lane, model), QueueKey(lane, rest)
-            if task and not (model and task in self._tasks):
+            if task and not (model and task in self.tasks):
                 (self.set_aside.add if depth else self.set_aside.discard)(source)
             elif model and (depth or key in self.depths):
                 self._set_part(key, source, depth)
+
+    def add_tasks(self, tasks: frozenset[str]) -> None:
+        self.tasks |= tasks
+        self.version += 1
+        waiting, self.set_aside = self.set_aside, set()
+        self.update({queue_name(*source): 1 for source in waiting})  # a claim tells the true depth
 
     def tasks_set_aside(self, key: QueueKey) -> set[str]:
         """Those among the queue's messages that some worker is known to lack."""

@@ -25,7 +25,7 @@ class UnknownTasks:
         before, self._since, now = self._since, {}, self._out.now
         for source in list(self._queues.set_aside):
             task = aside.split(source.model)[0]
-            if task in self._setup.tasks or task == aside.UNREADABLE:
+            if task in self._queues.tasks or task == aside.UNREADABLE:
                 self._clear(source)
             elif not any(task in profile.tasks for profile in self._peers.profiles.values()):
                 self._since[source] = before.get(source, now)

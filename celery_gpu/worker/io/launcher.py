@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from ...devices.base import Device
 from ...runner.imports import common_imports
+from ...runner.locate import AppLocation
 from ...runner.protocol import Boot
 from .loop import Loop
 from .processes import ForkServer, Runner
+from .release import ReleaseWatch
 
 logger = logging.getLogger(__name__)
 
@@ -16,8 +18,8 @@ logger = logging.getLogger(__name__)
 class Launcher:
     """Keeps a `plain` fork server for first loads, and a `warm` one with what loads have imported."""
 
-    def __init__(self, loop: Loop, boot: Boot, on_ready: Callable[[], None]) -> None:
-        self._loop, self._boot, self._on_ready = loop, boot, on_ready
+    def __init__(self, loop: Loop, boot: Boot, release: ReleaseWatch, on_ready: Callable[[], None]) -> None:
+        self._loop, self._boot, self._release, self._on_ready = loop, boot, release, on_ready
         self._devices, self._settings = boot.devices, boot.settings
         self._required = list(boot.settings.preload_imports)
         # Every runner imports the app, and so whatever the app has imported here.
@@ -45,7 +47,7 @@ class Launcher:
             if spare.server is server:
                 return spare
             spare.kill()
-        return Runner(self._loop, server, replace(self._boot, devices=tuple(devices)))
+        return Runner(self._loop, server, replace(self._boot, devices=tuple(devices)), self._release.hear)
 
     def prepare(self, device: Device, family: str = "") -> None:
         """Start the next runner now, so that importing the app is no part of its load."""
@@ -55,6 +57,19 @@ class Launcher:
     def drop_spares(self) -> None:
         while self._spares:
             self._spares.popitem()[1].kill()
+
+    def relocate(self, app: AppLocation) -> None:
+        self._boot = replace(self._boot, app=app)
+        self.drop_spares()
+
+    def renew(self) -> None:
+        """Start again from the files, since what the fork servers hold may be of another release."""
+        self.drop_spares()
+        self._warm = self._warming = None
+        for server in self._servers:
+            server.retire()
+        self._plain = self._start(self._always)
+        self._warm_up()
 
     def learn(self, imports: Mapping[str, Sequence[str]]) -> None:
         """What each family's loads import. With an empty list, it must do its own importing."""
@@ -75,7 +90,8 @@ class Launcher:
             self._warming = self._start(list(self._learnt))
 
     def _start(self, optional: list[str]) -> ForkServer:
-        server = ForkServer(self._loop, self._devices[0].env, self._changed, self._required, optional)
+        interpreter, env = self._release.interpreter, self._devices[0].env
+        server = ForkServer(self._loop, interpreter, env, self._changed, self._required, optional)
         self._servers = [*(each for each in self._servers if not each.ended), server]
         return server
 

@@ -19,7 +19,9 @@ from billiard.common import human_status
 from ...core.timers import Timer
 from ...runner.forkserver import EXITED, FORK, MESSAGE, READY, SIGNAL, STARTED
 from ...runner.protocol import TICKET, Boot, Call, Frames, frame
+from ...runner.release import Imported, Redeclared
 from .loop import Loop
+from .release import Interpreter
 
 _START = (
     "import json, sys; plan = json.load(sys.stdin); sys.path[:] = plan['path']; sys.argv[:] = plan['argv']; "
@@ -33,6 +35,7 @@ class ForkServer:
     def __init__(
         self,
         loop: Loop,
+        interpreter: Interpreter,
         env: Mapping[str, str],
         on_change: Callable[[ForkServer], None],
         required: Sequence[str] = (),
@@ -47,10 +50,10 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         plan = {"fd": theirs.fileno(), "worker": os.getpid(), "required": required, "optional": optional}
         with theirs, tempfile.TemporaryFile("w+") as stdin:
-            json.dump({**plan, "path": list(map(str, sys.path)), "argv": sys.argv}, stdin)
+            json.dump({**plan, "path": interpreter.path, "argv": sys.argv}, stdin)
             stdin.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START],
+                [interpreter.executable, "-c", _START],
                 stdin=stdin,
                 pass_fds=[theirs.fileno()],
                 # With this, asking whether there is a GPU doesn't spoil later forks.
@@ -131,7 +134,9 @@ def _ignore(*_: Any) -> None:
 
 
 class Runner:
-    def __init__(self, loop: Loop, server: ForkServer, boot: Boot) -> None:
+    def __init__(
+        self, loop: Loop, server: ForkServer, boot: Boot, on_notice: Callable[[Imported | Redeclared], None]
+    ) -> None:
         self.number, self.server = next(_numbers), server
         self.pid = 0
         self.status: int | None = None
@@ -139,7 +144,7 @@ class Runner:
         self.on_start: Callable[[], None] = _ignore
         self.on_message: Callable[[Any], None] = _ignore
         self.on_exit: Callable[[], None] = _ignore
-        self._loop = loop
+        self._loop, self._on_notice = loop, on_notice
         self._frames = Frames()
         self._unsent: deque[memoryview] = deque()
         self._deadline = Timer()
@@ -241,5 +246,5 @@ class Runner:
         if not data:
             self._loop.unwatch(self._channel.fileno())
         for message in self._frames.feed(data):
-            self.on_message(message)
+            (self._on_notice if isinstance(message, Imported | Redeclared) else self.on_message)(message)
         return bool(data)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import psutil
 
-from ...runner.protocol import Call, LoadModel, Report
+from ...runner.protocol import Call, Loaded, LoadFailed, LoadModel, Report
 from ..core.events import Answer, Reporter, RunnerEnded, RunnerSaid, RunnerStarted
 from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit, Tell, Withdrawn
 from ..core.job import Job
@@ -17,6 +17,7 @@ from ..driver import Handlers
 from .launcher import Launcher
 from .loop import Loop
 from .processes import Runner
+from .release import ReleaseWatch
 from .request import GpuRequest
 
 _KILL_SECONDS = 10.0  # a process stuck in the driver can take minutes to die, and its tasks needn't wait
@@ -25,12 +26,14 @@ _SLOW_HANDLER = 0.05  # from here, other models may have the device's turn
 
 class Runners:
     def __init__(
-        self, loop: Loop, launcher: Launcher, path_of: Callable[[Share], str],
+        self, loop: Loop, launcher: Launcher, release: ReleaseWatch, path_of: Callable[[Share], str],
         receive: Callable[[Sequence[Job], Callable[[], None]], None], report: Reporter, *, measure_rss: bool,
     ) -> None:  # fmt: skip
         self._loop, self._launcher, self._path_of = loop, launcher, path_of
         self._receive, self._report, self._measure_rss = receive, report, measure_rss
+        self._release = release
         self._runners: dict[Resident, Runner] = {}
+        self._unchecked: dict[Resident, list[RunnerSaid | RunnerEnded]] = {}
         self._unsent: dict[Resident, Submit] = {}  # until their `task_received` handlers have run
         self.handlers: Handlers = {
             StartLoad: self._start,
@@ -114,11 +117,32 @@ class Runners:
         if self._measure_rss:
             with contextlib.suppress(psutil.Error):
                 rss = psutil.Process(self._runners[resident].pid).memory_info().rss // 1024
-        self._report(RunnerSaid(resident, message, rss))
+        if isinstance(message, Loaded | LoadFailed):
+            self._check_release(resident)
+        self._pass_on(RunnerSaid(resident, message, rss))
+
+    def _check_release(self, resident: Resident) -> None:
+        """The core hears how a load ended only after it has heard whether that was of another release."""
+
+        def checked() -> None:
+            for event in self._unchecked.pop(resident):
+                self._report(event)
+
+        if resident not in self._unchecked:
+            self._unchecked[resident] = []
+            self._release.check(checked)
+
+    def _pass_on(self, event: RunnerSaid | RunnerEnded) -> None:
+        if (held := self._unchecked.get(event.resident)) is None:
+            self._report(event)
+        else:
+            held.append(event)
 
     def _ended(self, resident: Resident, *, gone: bool) -> None:
         if runner := self._runners.get(resident):
-            self._report(
+            if resident.phase == "loading":
+                self._check_release(resident)
+            self._pass_on(
                 RunnerEnded(resident, runner.exit_reason, self._recall(resident), runner.stack, gone)
             )
             if gone:

@@ -37,6 +37,7 @@ def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStat
         "answering": True,
         "last_heard": time.time(),
         "drained": queues.drained,
+        "outdated": core.controls.outdated or None,
         "labels": sorted(core.setup.labels),
         "queues": sorted(queues.selection.include),
         "devices": [

@@ -59,6 +59,8 @@ def start_estimate(
         reason = f"This worker has no model {model}."
     elif refusal := core.catalog.refusal(entry):
         reason = f"{model} can never run on this worker: {refusal}."
+    elif core.controls.outdated:
+        reason = core.controls.outdated
     else:
         takes, reason = True, core.reasons([key]).get(key, "It is about to see the task.")
         if core.queues.available(key):

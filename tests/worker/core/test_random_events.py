@@ -74,11 +74,21 @@ def faults(bench, rng, jobs):
 
     def drain():
         bench.steer(worker := rng.choice(bench.workers), "drain")
-        bench.clock.after(rng.uniform(0, 3), bench.steer, worker, "resume")
+        bench.clock.after(rng.uniform(0, 3), resume, worker)
+
+    def resume(worker):
+        try:
+            bench.steer(worker, "resume")
+        except ConfigurationError:  # it is outdated
+            bench.clock.after(0.5, resume, worker)
+
+    def outdate():
+        (worker := rng.choice(bench.workers)).report(events.Outdated("a file has changed"))
+        bench.clock.after(rng.uniform(0, 3), worker.report, events.Outdated(""))
 
     models = list(bench.models)
     kinds = [
-        crash, spoil_load, steer, drain,
+        crash, spoil_load, steer, drain, outdate,
         lambda: bench.lose_lease(rng.choice(bench.workers)),
         lambda: bench.take_memory(rng.choice(bench.devices), rng.randint(1, 12) * GIB, rng.uniform(0, 5)),
         lambda: bench.lock_ledger(rng.choice(bench.devices), rng.uniform(0, 0.3)),
