@@ -32,8 +32,8 @@ def finish() -> None:
 def send_telemetry() -> None:
     """For the last time."""
     senders = [("OpenTelemetry", shutdown) for shutdown in _opentelemetry()]
-    if hasattr(sentry := sys.modules.get("sentry_sdk"), "flush"):
-        senders.append(("Sentry", sentry.flush))
+    if flush := getattr(sys.modules.get("sentry_sdk"), "flush", None):
+        senders.append(("Sentry", flush))
     threads = [threading.Thread(target=send, name=name, daemon=True) for name, send in senders]
     deadline = time.monotonic() + _SEND_SECONDS
     for thread in threads:

@@ -51,7 +51,9 @@ class ImportLog:
 def declarations(app: Any) -> dict[str, object]:
     """What a worker keeps of each model and task from its start, and must share with its runners."""
     declared: dict[str, object] = {
-        f"the model {model.name}": [getattr(model, each.name) for each in dataclasses.fields(model) if each.repr]
+        f"the model {model.name}": [
+            getattr(model, each.name) for each in dataclasses.fields(model) if each.repr
+        ]
         for model in models.values()
     }
     return declared | {f"the task {name}": it for name, task in app.tasks.items() if (it := options_of(task))}

@@ -108,8 +108,12 @@ class Engine:
     def start(self) -> None:
         setup, driver = self.core.setup, self._driver
         self._location, self._declared = self._boot.app.updated(self._app), declarations(self._app)
-        self._release = release = ReleaseWatch(self._loop, self._outdated, lambda: self._launcher.drop_spares())
-        self._launcher = Launcher(self._loop, replace(self._boot, app=self._location), release, self.warmed_up.set)
+        self._release = release = ReleaseWatch(
+            self._loop, self._outdated, lambda: self._launcher.drop_spares()
+        )
+        self._launcher = Launcher(
+            self._loop, replace(self._boot, app=self._location), release, self.warmed_up.set
+        )
         remembered = setup.measurements.imports
         self._launcher.learn(
             {

@@ -85,7 +85,8 @@ class Controls:
         """It drains, since even a runner that it has may import more at any time."""
         before = self.outdated
         self.outdated = reason and (
-            f"The worker is outdated: {reason}. So as not to mix two releases, it takes no GPU tasks. Restart it."
+            f"The worker is outdated: {reason}. So as not to mix two releases, it takes no GPU tasks. "
+            "Restart it."
         )
         if reason and not before:
             self._out.log.error("%s", self.outdated)

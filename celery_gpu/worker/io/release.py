@@ -60,10 +60,12 @@ class Release:
         self.files: dict[str, _File] = {}
         self.differing: dict[str, _File] = {}
         self._modules: set[str] = set()
-        self._telling: list[str] = []  # the app's files, and the first of each library, which upgrades rewrite
+        self._telling: list[
+            str
+        ] = []  # the app's files, and the first of each library, which upgrades rewrite
         self._roots: set[str] = set()
-        self._real = functools.cache(os.path.realpath)
-        self._finds = functools.cache(_finds)
+        self._real = functools.lru_cache(os.path.realpath)
+        self._finds = functools.lru_cache(_finds)
 
     def add_own(self) -> None:
         for root in (*self.interpreter.path, os.curdir):
