@@ -178,7 +178,8 @@ def test_an_app_that_imports_through_the_symlink_itself_is_stopped(launch, tmp_p
 def test_a_reload_brings_in_edited_code_and_new_tasks(shop):
     early = shop.send(task="shop.added")
     shop.worker.wait_for_log("shop.added")
-    added = "from celery_gpu import gpu_task\n@gpu_task(name='shop.added', model='first')\ndef added(model): return 1"
+    added = "from celery_gpu import gpu_task\n"
+    added += "@gpu_task(name='shop.added', model='first')\ndef added(model): return 1"
     shop.write("one", "new", top=added)  # which moves each loader to another line
     shop.restart_pool(reload=True)
     assert get(shop.send()) == get(shop.send("second")) == ["new", "new", "old"]
