@@ -22,6 +22,7 @@ from .errors import (
     ServerRefused,
     StreamLost,
     StreamRestarted,
+    StreamTooLarge,
     UnknownLane,
     UnknownModel,
 )
@@ -49,6 +50,7 @@ __all__ = [
     "ServerRefused",
     "StreamLost",
     "StreamRestarted",
+    "StreamTooLarge",
     "UnknownLane",
     "UnknownModel",
     "gpu_model",

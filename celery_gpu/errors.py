@@ -98,6 +98,10 @@ class StreamLost(GpuError):
     """A task succeeded, but its chunks have expired, or it has none."""
 
 
+class StreamTooLarge(GpuError):
+    """A task yielded more than `gpu_max_stream_size`."""
+
+
 class LaneFull(GpuError):
     """A lane is over its limit. `retry_after` is a suggested pause, in seconds."""
 

@@ -10,6 +10,8 @@ from celery.backends.redis import RedisBackend, SentinelBackend
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
+from .outages import always_be_patient
+
 _MAY_WAIT = "_result_may_wait"
 
 
@@ -29,11 +31,11 @@ def outlast_outages(app: Any) -> None:
         }
     patience = {"connect_retries_timeout": 1800, "interval_start": 0.2, "interval_max": 1}
     conf.broker_transport_options = patience | conf.broker_transport_options  # for the first connection
+    always_be_patient(app)
     backend = app.backend
-    backend.always_retry = True
     if is_plain_redis(backend):
         app._backend_cache = backend  # one for all threads, which a Redis client allows
-        backend.client.set_retry(Retry(ConstantBackoff(0.25), -1))
+        backend.client.set_retry(Retry(ConstantBackoff(0.25), -1))  # also while it waits for a result
 
 
 def let_wait(request: Any) -> None:

@@ -91,6 +91,7 @@ class Settings:
     unknown_task_wait: float = _setting(300.0, _at_least_a_second)
     dead_letter_ttl: float = _setting(14 * 86400.0, _at_least_a_second)
     stream_ttl: float = _setting(3600.0, _at_least_a_second)
+    max_stream_size: int = _setting(64 * MIB, parse_size)
     max_message_size: int = _setting(64 * MIB, parse_size)
 
 

@@ -60,6 +60,7 @@ class Executor:
 
     def __init__(self, app: Any, model: Any, outbox: Outbox, tracers: Mapping[str, SplitTracer]) -> None:
         self._tasks, self._model, self._outbox, self._tracers = app.tasks, model, outbox, tracers
+        self._hosted = isinstance(model, Hosted)
         self._arriving: _Item | None = None
         self._to_compute: list[Sequence[_Item]] = []
         self._computing = self._out_of_time = self.stopped = False
@@ -82,6 +83,7 @@ class Executor:
 
     def finish(self, call: Call) -> None:
         items, task = self.items, self._task
+        self._outbox.begin(call)
         for fields in call.requests:
             fields.setdefault(headers.PROJECT, None)
         if task is None:
@@ -269,17 +271,15 @@ class Executor:
 
     def _settle_raised(self, group: Sequence[_Item], error: Exception) -> bool:
         """Whether the device ran out of memory."""
-        out_of_memory, several = is_out_of_memory(error), len(group) > 1
+        out_of_memory, several = is_out_of_memory(error, hosted=self._hosted), len(group) > 1
         if isinstance(error, TaskPredicate) and not several:  # the task has said what becomes of it
             self._fail(group[0], error)
         elif isinstance(error, ServerLost) and isinstance(self._model, Hosted):
             self._outbox.tell_health(self._model.health())
             for item in group:
                 item.handed_back = (End.SERVER_LOST, Failure.of(error), 0.0)
-        elif (several or self.shared) and corrupts_context(
-            error
-        ):  # every thread sees it, whichever caused it
-            self._outbox.context_corrupt = True
+        elif (several or self.shared) and corrupts_context(error, hosted=self._hosted):
+            self._outbox.context_corrupt = True  # every thread sees it, whichever caused it
             self._run_alone(group)
         elif self._out_of_time and len(self.items) > 1:
             self._run_alone(group)
@@ -298,8 +298,8 @@ class Executor:
         return out_of_memory and not self._outbox.context_corrupt
 
     def _fail(self, item: _Item, error: Exception) -> None:
-        self._outbox.context_corrupt |= corrupts_context(error)
-        if is_out_of_memory(error):
+        self._outbox.context_corrupt |= corrupts_context(error, hosted=self._hosted)
+        if is_out_of_memory(error, hosted=self._hosted):
             item.handed_back = (End.OUT_OF_MEMORY, Failure.of(error), 0.0)
         else:
             item.error = (error, error.__traceback__)

@@ -25,6 +25,7 @@ from .faults import corrupts_context, describe, is_out_of_memory
 from .locate import AppLocation
 
 STOP_SECONDS = 1.0  # for a call on a thread to stop when asked
+STORING_EVERY = 0.05  # how often a runner tells of calls that wait to store something
 TICKET = struct.Struct("Q")
 _LENGTH = struct.Struct("Q")
 
@@ -154,6 +155,13 @@ class Report:
     waits: bool = False  # a call that has not ended is waiting for another task
     health: Health | None = None  # after a server was lost
     batch_limits: dict[str, int] = field(default_factory=dict)  # by task: the most that fitted in memory
+
+
+@dataclass(frozen=True)
+class Storing:
+    """Calls that wait for the backend or the broker, which does not count against their time limits."""
+
+    seconds: dict[int, float]  # by ticket, since it was last told
 
 
 def frame(message: object) -> bytes:

@@ -12,7 +12,7 @@ from celery import Celery, Task
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
 
-from .journal import note, wait_at
+from .journal import AcceleratorError, note, wait_at
 
 app = celery_gpu.install(Celery("habits"))
 app.conf.worker_pool_restarts = True
@@ -74,7 +74,7 @@ def late_error(model):
 
     class Poisoned(numpy.ndarray):
         def tolist(self):
-            raise RuntimeError("CUDA error: device-side assert triggered")
+            raise AcceleratorError("CUDA error: device-side assert triggered")
 
     return numpy.zeros(1).view(Poisoned)
 

@@ -6,6 +6,10 @@ import time
 from pathlib import Path
 
 
+class AcceleratorError(RuntimeError):
+    """Named like PyTorch's, so that it counts as the device's own."""
+
+
 def folder():
     return Path(os.environ["CELERY_GPU_LEDGER_DIR"]).parent
 

@@ -15,7 +15,7 @@ import celery_gpu
 from celery_gpu import gpu_model, gpu_task
 from celery_gpu.testing import allocate
 
-from .journal import flag, folder, note, notes, wait_at
+from .journal import AcceleratorError, flag, folder, note, notes, wait_at
 
 app = Celery("lab")
 celery_gpu.install(app)
@@ -112,7 +112,7 @@ def act(task, model, word):
     elif verb == "crash" and tries <= int(detail.split()[0]):
         os.kill(os.getpid(), signal.SIGKILL)
     elif verb == "spoil":
-        raise RuntimeError("CUDA error: device-side assert triggered")
+        raise AcceleratorError("CUDA error: device-side assert triggered")
     elif verb == "use":
         with allocate(detail):
             time.sleep(0.1)

@@ -68,7 +68,7 @@ class Model:
 
         with noting_errors():
             if REHEARSAL and row:
-                raise RuntimeError("CUDA error: device-side assert triggered")
+                raise torch.AcceleratorError("CUDA error: device-side assert triggered")
             return len(self.layers[torch.tensor([row], device=self.device), 0].tolist())
 
 

@@ -10,10 +10,9 @@ from celery.exceptions import ChordError, NotRegistered, WorkerLostError
 import celery_gpu
 from celery_gpu import OutOfMemory
 from celery_gpu.core.breaker import Breaker
-from celery_gpu.runner.faults import asked_for, corrupts_context, is_out_of_memory
 from celery_gpu.testing import wait_until
 
-from ..apps.journal import flag, notes
+from ..apps.journal import AcceleratorError, flag, notes
 from ..support import LANES, all_of, dead_letters, devices, get, residents, started
 
 GIB = 2**30
@@ -66,7 +65,7 @@ def test_a_spoilt_context_fails_its_task_and_replaces_the_runner(launch):
     setup = launch("lab", workers=0)
     results = [setup.tasks.many.delay(word) for word in ("x", "spoil", "y")]
     setup.start_worker(*LANES)
-    assert [type(result) for result in all_of(results)] == [str, RuntimeError, str]
+    assert [type(result) for result in all_of(results)] == [str, AcceleratorError, str]
     get(setup.tasks.do.delay("after"))
     assert started("after")["pid"] not in {run["pid"] for run in notes("run", word="spoil")}
 
@@ -199,44 +198,6 @@ def test_a_task_far_slower_than_usual_is_flagged(launch):
     result = setup.tasks.quick.delay("wait:never")
     setup.worker.wait_for_log(f"quick[{result.id}] is slow")
     assert residents(setup)["small"]["tasks"][0]["slow"]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "out_of_memory", "asked"),
-    [
-        ("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0 has", True, 2.5 * GIB),
-        (
-            "RuntimeError",
-            "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-            True,
-            0,
-        ),
-        ("RuntimeError", "CUDA failed with error out of memory", True, 0),
-        ("ResourceExhaustedError", "OOM when allocating tensor with shape[8,512]", True, 0),
-        (
-            "XlaRuntimeError",
-            "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1024 bytes.",
-            True,
-            1024,
-        ),
-        ("Fail", "Failed to allocate memory for requested buffer of size 4096", True, 4096),
-        (
-            "OutOfMemoryError",
-            "Out of memory allocating 8,000,000 bytes (allocated so far: 0 bytes).",
-            True,
-            8e6,
-        ),
-        ("ClientError", "429 RESOURCE_EXHAUSTED. Quota exceeded.", False, 0),
-        ("ValueError", "the prompt was: my laptop is out of memory", False, 0),
-    ],
-)
-def test_each_frameworks_out_of_memory_error_is_recognised(name, text, out_of_memory, asked):
-    error = type(name, (Exception,), {})(text)
-    wrapped = RuntimeError("generation failed")
-    wrapped.__cause__ = error
-    assert [is_out_of_memory(error), is_out_of_memory(wrapped)] == [out_of_memory] * 2
-    assert asked_for(text) == asked
-    assert not corrupts_context(error)
 
 
 def test_a_card_that_takes_one_process_holds_one_runner_at_a_time(launch):

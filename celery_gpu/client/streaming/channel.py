@@ -17,15 +17,15 @@ from redis.retry import Retry
 
 from ...broker.redis.connection import Server
 from ...compat.full_redis import give_headroom
-from ...core.settings import read_settings
-from ...errors import BrokerUnavailable, ConfigurationError
+from ...compat.outages import carries_messages
+from ...core.settings import Settings, read_settings
+from ...errors import ConfigurationError
 from ..plugin import installed
 
 START, CHUNK = "start", "chunk"
 RETURNED = "returned"  # the result backend has the last word
 DONE, FAILED = "done", "failed"  # for a task whose outcome is not stored
 
-OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, BrokerUnavailable)
 _LAST_POSITION = 2**40
 _APPEND = (resources.files(__package__) / "append.lua").read_text()
 
@@ -51,7 +51,7 @@ class Channel:
     """In the result backend if that is Redis, and else in the broker."""
 
     def __init__(self, app: Any, task_id: str) -> None:
-        self._settings = installed[app].settings if app in installed else read_settings(app)
+        self._settings = settings_of(app)
         self._app, self._backend, self._task_id = app, app.backend, task_id
         self._in_backend = isinstance(self._backend, RedisBackend)
         if not self._in_backend and app.connection_for_read().transport.driver_type != "redis":
@@ -76,10 +76,14 @@ class Channel:
 
     def fail(self, payload: Any) -> None:
         """End the latest attempt from outside."""
-        together = self._connect().pipeline()
-        together.xadd(self._key, {FAILED: payload}, f"{self._latest_attempt() or 1}-{_LAST_POSITION}")
+        client = self._connect()
+        last = [_entry(*each) for each in client.xrevrange(self._key, count=1)]
+        if last and last[0].position == _LAST_POSITION:
+            return
+        together = client.pipeline()
+        together.xadd(self._key, {FAILED: payload}, f"{last[0].attempt if last else 1}-{_LAST_POSITION}")
         together.pexpire(self._key, int(self.lifetime * 1000))
-        together.execute(raise_on_error=False)  # it may have failed already
+        together.execute(raise_on_error=False)  # another process may have been quicker
 
     def forget_failure(self) -> None:
         """Before the task is queued again, or an early reader would get the last attempt's end."""
@@ -121,7 +125,12 @@ class Channel:
         options |= {"decode_responses": False, "max_connections": 2**20}
         own = redis.ConnectionPool(connection_class=pool.connection_class, **options)
         give_headroom(own)
+        carries_messages(own)
         return _Redis(redis.Redis(connection_pool=own), prefix, pool)
+
+
+def settings_of(app: Any) -> Settings:
+    return installed[app].settings if app in installed else read_settings(app)
 
 
 def keeps_outcomes(backend: Any) -> bool:

@@ -17,7 +17,8 @@ from ...errors import BrokerUnavailable, ConfigurationError, StreamLost, StreamR
 from ...units import Duration, format_duration, parse_duration
 from ..plugin import current_app
 from .writer import recordings
-lazy from .channel import CHUNK, DONE, FAILED, OUTAGES, RETURNED, START, Channel, Entry, keeps_outcomes
+lazy from ...compat.outages import is_outage
+lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry, keeps_outcomes
 
 _CHECK_EVERY = 0.25
 _LONGEST_OUTAGE = 30.0
@@ -104,7 +105,9 @@ class Stream:
             try:
                 items = reading.step(min(_CHECK_EVERY, max(0.0, heard + self._timeout - time.monotonic())))
                 reached = time.monotonic()
-            except OUTAGES as error:
+            except Exception as error:
+                if not is_outage(error, self._backend):
+                    raise
                 time.sleep(min(_CHECK_EVERY, self._timeout))
                 if time.monotonic() >= min(reached + _LONGEST_OUTAGE, heard + self._timeout):
                     raise BrokerUnavailable(f"The stream of {self.task_id} can't be read: {error}") from error

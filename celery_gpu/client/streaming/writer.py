@@ -1,7 +1,8 @@
 """Running a task that yields."""
 
+import functools
 import logging
-import time
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -10,16 +11,21 @@ from typing import Any
 
 from celery import signals
 from celery.exceptions import Ignore, Reject, TaskRevokedError
+from kombu import serialization
+from kombu.exceptions import EncodeError
 
 from ...core.to_builtin import private_copy
-from ...errors import ConfigurationError
+from ...errors import ConfigurationError, StreamTooLarge
+from ...units import format_size
 from ..choices import options_of
+lazy from ...compat.outages import is_outage, is_patient, outlast
 lazy from . import channel
-lazy from .channel import CHUNK, DONE, FAILED, OUTAGES, RETURNED, START, Channel, Entry, keeps_outcomes
+lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry, keeps_outcomes
 
 logger = logging.getLogger(__name__)
 
 _EAGER_CALLS_KEPT = 100
+_PER_CHUNK = 200  # bytes, about what keeping one costs beyond its own
 
 
 @dataclass
@@ -47,6 +53,22 @@ def drive(task: Any, generator: Generator[Any, None, Any]) -> Any:
         return attempt.run(generator)
 
 
+class _Allowance:
+    """Every chunk is kept, for late readers and for the result, so a stream has to end somewhere."""
+
+    def __init__(self, task: Any) -> None:
+        self._name = task.name
+        self._left = self._limit = channel.settings_of(task.app).max_stream_size
+
+    def take(self, size: int) -> None:
+        self._left -= size + _PER_CHUNK
+        if self._left < 0:
+            raise StreamTooLarge(
+                f"{self._name} has yielded over {format_size(self._limit)}, which is all that a stream may "
+                "hold. Split its work among several tasks, or raise gpu_max_stream_size."
+            )
+
+
 def _exhaust(generator: Generator[Any, None, Any], send: Callable[[Any], object]) -> Any:
     while True:
         try:
@@ -55,6 +77,8 @@ def _exhaust(generator: Generator[Any, None, Any], send: Callable[[Any], object]
             return stop.value
         try:
             send(chunk)
+        except StreamTooLarge:  # the function must not catch it and go on
+            raise
         except Exception as error:
             # A soft time limit that strikes here is the function's to handle, at its `yield`.
             generator = _after(error, generator)
@@ -70,13 +94,22 @@ def _after(error: Exception, generator: Generator[Any, None, Any]) -> Generator[
 
 
 def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
-    recording, request = Recording(), task.request
+    def keep(chunk: Any) -> None:
+        chunk = private_copy(task.portable(chunk))
+        try:
+            size = len(serialization.dumps(chunk, task.app.conf.result_serializer)[2])
+        except EncodeError:  # an eager call may yield anything
+            size = sys.getsizeof(chunk)
+        allowance.take(size)
+        recording.chunks.append(chunk)
+
+    recording, request, allowance = Recording(), task.request, _Allowance(task)
     if request.is_eager:
         recordings[request.id] = recording
         if len(recordings) > _EAGER_CALLS_KEPT:
             recordings.popitem(last=False)
     try:
-        value = _exhaust(generator, lambda chunk: recording.chunks.append(private_copy(task.portable(chunk))))
+        value = _exhaust(generator, keep)
     except Exception as error:
         recording.error = error
         raise
@@ -89,14 +122,15 @@ class _Attempt:
         self._channel = channel.Channel(task.app, task.request.id)
         self._entries: list[channel.Entry] = []
         self._next: int | None = 0
+        self._allowance = _Allowance(task)
 
     def run(self, generator: Generator[Any, None, Any]) -> Any:
         task, backend = self._task, self._backend
-        self._number = _outlasting(self._channel.begin)
+        self._number = outlast(self._channel.begin)
         task.request.gpu_streams = True
         self._send(START)
         try:
-            value = _exhaust(generator, lambda chunk: self._send(CHUNK, backend.encode(task.portable(chunk))))
+            value = _exhaust(generator, self._send_chunk)
         except Ignore as error:
             if "Replaced" not in str(error):  # a replacement takes over the task's id, and so its stream
                 self._send(DONE)
@@ -110,21 +144,16 @@ class _Attempt:
             return [backend.decode(entry.payload) for entry in self._entries if entry.kind == CHUNK]
         return value
 
+    def _send_chunk(self, chunk: Any) -> None:
+        payload = self._backend.encode(self._task.portable(chunk))
+        self._allowance.take(len(payload))
+        self._send(CHUNK, payload)
+
     def _send(self, kind: str, payload: Any = b"") -> None:
         """If Redis has lost the earlier entries, they are sent again."""
         self._entries.append(Entry(self._number, len(self._entries), kind, payload))
         while self._next is not None and self._next < len(self._entries):
-            self._next = _outlasting(self._channel.append, self._entries[self._next])
-
-
-def _outlasting[T](call: Callable[..., T], *args: Any) -> T:
-    """Like a result, a chunk waits for Redis to come back."""
-    while True:
-        try:
-            return call(*args)
-        except OUTAGES as error:
-            logger.warning("A chunk can't be sent yet: %s", error)
-            time.sleep(0.5)
+            self._next = outlast(functools.partial(self._channel.append, self._entries[self._next]))
 
 
 def _is_stored(task: Any, request: Any) -> bool:
@@ -149,10 +178,11 @@ def _announce(task: Any, request: Any, task_id: str, error: BaseException) -> No
     if request.is_eager or (only_stored and _is_stored(task, request)):
         return
     try:
-        Channel(task.app, task_id).fail(_encode_error(task.app.backend, error))
+        fail = functools.partial(Channel(task.app, task_id).fail, _encode_error(task.app.backend, error))
+        outlast(fail, lambda fault: is_patient() and is_outage(fault))  # Celery's own thread must not wait
     except ConfigurationError:
         pass  # with no Redis there are no readers
-    except OUTAGES as fault:
+    except Exception as fault:
         logger.warning("Readers of task %s can't be told that it failed: %s", task_id, fault)
 
 

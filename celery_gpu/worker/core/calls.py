@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection
 
-from ...runner.protocol import STOP_SECONDS, Interrupt
+from ...runner.protocol import STOP_SECONDS, STORING_EVERY, Interrupt, Storing
 from .evictions import Evictions
 from .instructions import Accept, Recall, Requeue, Signal, Tell, TimeOut
 from .job import Job
@@ -15,6 +15,8 @@ from .residents import Residents
 from .throttle import Throttle
 
 _STALL = 0.04  # with no report for this long, calls that wait in a runner go back to the broker
+_UNTOLD = 0.25  # the most of a wait to store that its runner may not have told of yet
+_LATE = 0.25  # a timer this late means that the engine was held up, and has runners' messages to read
 
 
 class Calls:
@@ -33,9 +35,9 @@ class Calls:
         if running:
             hard, soft = first.limits
             if soft:
-                call.timers += (out.later(soft, lambda: self._if_running(call, self._soft_limit)),)
+                self._limit(call, soft, self._soft_limit)
             if hard:
-                call.timers += (out.later(hard, lambda: self._if_running(call, self._hard_limit)),)
+                self._limit(call, hard, self._hard_limit)
 
     def expect_report(self, resident: Resident) -> None:
         waiting = resident.calls and next(reversed(resident.calls.values())).started is None
@@ -100,6 +102,31 @@ class Calls:
         return bool(reason)
 
     # Time limits and revokes
+
+    def storing(self, resident: Resident, news: Storing) -> None:
+        for ticket, seconds in news.seconds.items():
+            if call := resident.calls.get(ticket):
+                if call.storing < 1 <= call.storing + seconds:
+                    self._out.log.warning("%s waits for the backend or the broker.", call.jobs[0].title)
+                call.storing += seconds
+
+    def _limit(self, call: PendingCall, seconds: float, action: Callable[[PendingCall], None]) -> None:
+        """Act after `seconds`, and as much longer as the call spends waiting to store."""
+
+        def check_in(wait: float) -> None:
+            timer = out.later(wait, functools.partial(check, out.now + wait))
+            call.timers = (*(each for each in call.timers if each.action), timer)
+
+        def check(due: float) -> None:
+            stored = call.storing - before
+            left = began + seconds + stored + _UNTOLD - out.now if stored else 0.0
+            if left > 0 or out.now - due > _LATE:
+                check_in(max(left, STORING_EVERY))
+            else:
+                self._if_running(call, action)
+
+        out, began, before = self._out, self._out.now, call.storing
+        check_in(seconds)
 
     def terminate(self, job: Job, signal: int, soft: bool) -> None:
         def revoke(call: PendingCall) -> None:

@@ -3,7 +3,7 @@
 from billiard.exceptions import WorkerLostError
 
 from ...hosting import Health
-from ...runner.protocol import End, Failure, Loaded, LoadFailed, Outcome, Report, Sleep
+from ...runner.protocol import End, Failure, Loaded, LoadFailed, Outcome, Report, Sleep, Storing
 from ...scheduling import Scheduler
 from .availability import Availability
 from .calls import Calls
@@ -40,6 +40,8 @@ class Reports:
                 if event.rss > self._max_memory:
                     resident.retiring = "max_memory_per_child"
                 self._report(resident, report)
+            case Storing() as news:
+                self._calls.storing(resident, news)
             case Health() as health:
                 self._health(resident, health)
             case Loaded() as news if resident.phase == "loading":
@@ -93,7 +95,7 @@ class Reports:
                 self._calls.accept(call, started, running=False)
             call.started, call.ended, key = started, ended, call.jobs[0].key
             count, seconds = count + len(outcomes), seconds + ended - started
-            if outcomes[0][0] <= End.RAISED:
+            if outcomes[0][0] <= End.RAISED and not call.storing:
                 self._paces.of(call.jobs[0].task, resident).add(ended - started, len(outcomes))
             self._end(call, outcomes)
         for task, size in report.batch_limits.items():

@@ -37,6 +37,7 @@ class PendingCall:
     ended: float | None = None
     load_seconds: float = 0.0  # if its model was loaded for it
     timers: tuple[Timer, ...] = ()
+    storing: float = 0.0  # seconds spent waiting for the backend, which its time limits leave out
     max_concurrent: int = 0  # the most calls that have run beside it
     slow: bool = False
     waits: bool = False  # for another task, or for a signal handler

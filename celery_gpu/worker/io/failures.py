@@ -14,22 +14,20 @@ from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 
 from ...broker import Claim, DeadLetter, aside
+from ...compat.outages import is_outage, outlast, patiently
 from ...core import headers
 from .reading import is_id, unchecked
 
 _trace: Any = trace
 
 
-def despite_outage(backend: Any, action: Callable[[], Any]) -> None:
-    while True:
-        try:
-            action()
-        except Exception as error:
-            if not (isinstance(error, OperationalError) or backend.exception_safe_to_retry(error)):
-                raise
-            time.sleep(1)
-        else:
-            return
+def despite_outage[T](backend: Any, action: Callable[[], T]) -> T:
+    """Each write waits by itself. Only a message that can't be sent makes the whole action run again."""
+    return patiently(backend, lambda: outlast(action, _is_unsent))
+
+
+def _is_unsent(error: Exception) -> bool:
+    return isinstance(error, OperationalError) and is_outage(error)
 
 
 def exception_info(error: Exception, traceback: str = "") -> Any:
@@ -62,12 +60,11 @@ def context_of(claim: Claim) -> Any:
 
 def has_ended(app: Any, context: Any) -> bool:
     """Whether its outcome is stored, as far as the backend can say."""
-    found = []
     with contextlib.suppress(Exception):
         backend = (_task_of(app, context) or app).backend
         if not backend.as_uri().startswith("rpc"):  # where reading would take the result from its owner
-            despite_outage(backend, lambda: found.append(backend.get_state(context.id)))
-    return not states.READY_STATES.isdisjoint(found)
+            return despite_outage(backend, lambda: backend.get_state(context.id)) in states.READY_STATES
+    return False
 
 
 def _task_of(app: Any, context: Any) -> Any:
@@ -89,8 +86,11 @@ def fail(app: Any, context: Any, error: Exception, info: Any) -> None:
                 context.id, error, info.traceback, request=context, store_result=stores
             ),
         )
-    if not task:
-        return
+    if task:
+        patiently(backend, lambda: _call_handlers(task, context, error, info))
+
+
+def _call_handlers(task: Any, context: Any, error: Exception, info: Any) -> None:
     vars(context).setdefault(headers.PROJECT, None)
     task.request_stack.push(context)
     try:
