@@ -86,7 +86,7 @@ def _until_done[T](action: Callable[[], T], may_pass: Callable[[Exception], bool
         except Exception as error:
             if not may_pass(error):
                 raise
-            said = str(error).rpartition("caused error: ")[2]  # without the command, which holds a result
+            said = str(error)
         now = time.monotonic()
         if warn_at is None:  # the first may only be a connection that the server closed for idling
             warn_at = now
@@ -132,9 +132,11 @@ def _prepare(backend: Any) -> None:
 @functools.cache
 def _patch() -> None:
     _wrap(Backend, "_ensure_retryable", _use_backend)
-    _wrap(Celery, "send_task", lambda send, *_, **__: timed(send))
+    _wrap(Celery, "send_task", _only_timed)
+    _wrap(redis_backend.ResultConsumer, "consume_from", _only_timed)
     _wrap(redis.Redis, "execute_command", _command)
     _wrap(redis.client.Pipeline, "execute", _transaction)
+    _wrap(redis.client.Pipeline, "annotate_exception", _annotate)
     _mark_pools(RedisBackend, "results")
     _mark_pools(Channel, "messages")
     # If the reply to a chord's last part is lost, the second try must still find that it was the last.
@@ -166,6 +168,16 @@ def _mark_pools(owner: Any, role: str) -> None:
         return client
 
     owner._create_client = create_client
+
+
+def _only_timed(call: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
+    return timed(call)
+
+
+def _annotate(call: Callable[[], None], _: Any, error: Exception, /, *__: Any) -> None:
+    """Quoting a command that holds a large result keeps the interpreter's lock from every other thread."""
+    if not is_outage(error):
+        call()
 
 
 def _use_backend(call: Any, backend: Any, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

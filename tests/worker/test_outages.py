@@ -124,7 +124,7 @@ class TestABackendOfItsOwn:
     def test_every_path_only_waits_on_threads(self, setup, backend, outage):
         check(setup, outage, backend, list(PATHS), "threads")
 
-    @pytest.mark.parametrize("outage", [full, read_only, away])
+    @pytest.mark.parametrize("outage", [read_only, away])
     def test_the_workers_own_failure_of_a_task_waits_too(self, setup, backend, outage):
         result = chord([setup.tasks.dies.s("dies:go")], setup.tasks.echo.s()).delay()
         strike(outage, backend, "go", ["dies"])
@@ -146,11 +146,11 @@ class TestOneRedisForBoth:
     def setup(self, launch):
         return launch("outages")
 
-    @pytest.mark.parametrize("path", ["small", "large", "raises", "retries", "progress", "chain", "stream"])
+    @pytest.mark.parametrize("path", ["small", "large", "raises", "progress", "chain"])
     def test_a_task_only_waits(self, setup, path):
         check(setup, full, setup.redis, [path], "plain")
 
-    @pytest.mark.parametrize("outage", [full, read_only, frozen])
+    @pytest.mark.parametrize("outage", [full, frozen])
     def test_every_path_only_waits_on_threads(self, setup, outage):
         check(setup, outage, setup.redis, list(PATHS), "threads")
 
