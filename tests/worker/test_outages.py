@@ -106,7 +106,7 @@ def check(setup, outage, server, paths, model):
     assert [len(notes("run", word=f"{path}:{gate}")) for path in paths] == [
         1 + (path == "retries") for path in paths
     ]
-    assert len(notes("failed", word=f"raises:{gate}")) == ("raises" in paths)
+    wait_until(lambda: len(notes("failed", word=f"raises:{gate}")) == ("raises" in paths))
     assert "Evicting" not in setup.worker.log
 
 
