@@ -1,23 +1,39 @@
 """Storing results through an outage, and several of them at once."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from celery import states
 from celery.app.defaults import DEFAULTS
+from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend, SentinelBackend
+from celery.backends.rpc import RPCBackend
 from redis.backoff import ConstantBackoff
+from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
 from .outages import always_be_patient
 
 _MAY_WAIT = "_result_may_wait"
+# ARGV: the value that was read, the new one, and the seconds it lasts (0 for ever).
+_SET_IF_UNCHANGED = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2])
+if ARGV[3] ~= '0' then redis.call('EXPIRE', KEYS[1], ARGV[3]) end
+redis.call('PUBLISH', KEYS[1], ARGV[2])
+return 1
+"""
 
 
 def is_plain_redis(backend: Any) -> bool:
     """A subclass may store results in its own way."""
     return type(backend) in (RedisBackend, SentinelBackend)
+
+
+def keeps_outcomes(backend: Any) -> bool:
+    """Whether any process can look a task's state up."""
+    return not isinstance(backend, DisabledBackend | RPCBackend)
 
 
 def outlast_outages(app: Any) -> None:
@@ -33,9 +49,39 @@ def outlast_outages(app: Any) -> None:
     conf.broker_transport_options = patience | conf.broker_transport_options  # for the first connection
     always_be_patient(app)
     backend = app.backend
+    if keeps_outcomes(backend):
+        _guard_outcomes(type(backend))
     if is_plain_redis(backend):
         app._backend_cache = backend  # one for all threads, which a Redis client allows
         backend.client.set_retry(Retry(ConstantBackoff(0.25), -1))  # also while it waits for a result
+
+
+def _guard_outcomes(kind: Any) -> None:
+    """A retry is sent before its state is stored. After a wait, that must not replace the retry's outcome."""
+    stock = kind._store_result
+
+    def store_result(
+        backend: Any, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None,
+        **options: Any,
+    ) -> Any:  # fmt: skip
+        if is_plain_redis(backend) and state not in states.READY_STATES:
+            meta = backend._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
+            with contextlib.suppress(NoPermissionError):  # to run scripts
+                _store_unless_ended(backend, backend.get_key_for_task(task_id), backend.encode(meta), state)
+                return result
+        if state == states.RETRY and backend._get_task_meta_for(task_id)["status"] in states.READY_STATES:
+            return result
+        return stock(backend, task_id, result, state, traceback, request=request, **options)
+
+    kind._store_result = store_result
+
+
+def _store_unless_ended(backend: Any, key: bytes, value: Any, state: str) -> None:
+    ends = states.READY_STATES if state == states.RETRY else {states.SUCCESS}
+    store = backend.client.register_script(_SET_IF_UNCHANGED)
+    while not ((seen := backend.get(key)) and backend.decode(seen)["status"] in ends):
+        if store([key], [seen or "", value, int(backend.expires or 0)]):
+            return
 
 
 def let_wait(request: Any) -> None:

@@ -27,6 +27,9 @@ def arrive(word):
 
 
 class Noting(app.Task):
+    def on_retry(self, *_):
+        note("retried")
+
     def on_failure(self, error, task_id, args, *_):
         note("failed", word=args[0])
 
@@ -40,6 +43,13 @@ def act(self, model, word):
             raise ValueError("a bad input")
         case "retries" if not self.request.retries:
             raise self.retry(countdown=0)
+        case "overtaken" if not self.request.retries:
+            retry = self.retry(countdown=0, throw=False)
+            while not self.AsyncResult(self.request.id).ready():
+                time.sleep(0.01)
+            raise retry
+        case "overtaken":
+            raise ValueError("a bad input")
         case "progress":
             self.update_state(state="PROGRESS")
         case "overruns":

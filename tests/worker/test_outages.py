@@ -167,6 +167,18 @@ class TestOneRedisForBoth:
         assert outcomes(setup, [result]) == [SoftTimeLimitExceeded]
 
 
+@pytest.mark.parametrize("database", [False, True])
+def test_a_retrys_state_that_comes_late_does_not_replace_the_outcome(launch, tmp_path, database):
+    setup = launch(
+        "outages", env={"CELERY_RESULT_BACKEND": f"db+sqlite:///{tmp_path}/db"} if database else {}
+    )
+    flag("go").touch()
+    assert setup.app.AsyncResult("first").state == "PENDING"  # makes the tables
+    result = setup.tasks.act.apply_async(["overtaken:go"], model="threads", soft_time_limit=30, time_limit=60)
+    wait_until(lambda: notes("retried"))
+    assert setup.app.AsyncResult(result.id).state == "FAILURE"
+
+
 def test_a_chords_last_part_is_still_the_last_when_its_reply_was_lost():
     with LocalRedis() as server, Celery(backend=server.url, set_as_current=False) as app:
         backend = app.backend

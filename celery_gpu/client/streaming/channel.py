@@ -9,9 +9,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import redis
-from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
-from celery.backends.rpc import RPCBackend
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -131,11 +129,6 @@ class Channel:
 
 def settings_of(app: Any) -> Settings:
     return installed[app].settings if app in installed else read_settings(app)
-
-
-def keeps_outcomes(backend: Any) -> bool:
-    """Whether any process can look a task's state up."""
-    return not isinstance(backend, DisabledBackend | RPCBackend)
 
 
 def _entry(identifier: bytes, fields: dict[bytes, bytes]) -> Entry:

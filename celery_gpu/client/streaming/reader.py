@@ -18,7 +18,8 @@ from ...units import Duration, format_duration, parse_duration
 from ..plugin import current_app
 from .writer import recordings
 lazy from ...compat.outages import is_outage
-lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry, keeps_outcomes
+lazy from ...compat.results import keeps_outcomes
+lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry
 
 _CHECK_EVERY = 0.25
 _LONGEST_OUTAGE = 30.0

@@ -19,8 +19,9 @@ from ...errors import ConfigurationError, StreamTooLarge
 from ...units import format_size
 from ..choices import options_of
 lazy from ...compat.outages import is_outage, is_patient, outlast
+lazy from ...compat.results import keeps_outcomes
 lazy from . import channel
-lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry, keeps_outcomes
+lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry
 
 logger = logging.getLogger(__name__)
 
