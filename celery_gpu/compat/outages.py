@@ -23,6 +23,7 @@ from kombu.transport.redis import Channel
 from ..errors import BrokerUnavailable
 
 logger = logging.getLogger(__name__)
+_redis_backend: Any = redis_backend
 
 _AWAY = (redis.ConnectionError, redis.TimeoutError, BrokerUnavailable)
 _REFUSALS = (redis.OutOfMemoryError, redis.ReadOnlyError, redis.exceptions.MasterDownError)
@@ -133,15 +134,14 @@ def _prepare(backend: Any) -> None:
 def _patch() -> None:
     _wrap(Backend, "_ensure_retryable", _use_backend)
     _wrap(Celery, "send_task", _only_timed)
-    _wrap(redis_backend.ResultConsumer, "consume_from", _only_timed)
+    _wrap(_redis_backend.ResultConsumer, "consume_from", _only_timed)
     _wrap(redis.Redis, "execute_command", _command)
     _wrap(redis.client.Pipeline, "execute", _transaction)
     _wrap(redis.client.Pipeline, "annotate_exception", _annotate)
     _mark_pools(RedisBackend, "results")
     _mark_pools(Channel, "messages")
     # If the reply to a chord's last part is lost, the second try must still find that it was the last.
-    module: Any = redis_backend
-    module.CHORD_PART_RETURN_LUA = module.CHORD_PART_RETURN_LUA.replace(
+    _redis_backend.CHORD_PART_RETURN_LUA = _redis_backend.CHORD_PART_RETURN_LUA.replace(
         "if redis.call('SET', ckey,", "if redis.call('GET', ckey) == claim_token or redis.call('SET', ckey,"
     )
 

@@ -222,7 +222,7 @@ def test_another_backend_knows_its_own_outages_but_a_bad_query_is_none():
 def test_an_endless_stream_that_nobody_reads_meets_its_limit(launch):
     setup = launch("outages", env={"CELERY_GPU_MAX_STREAM_SIZE": "20KiB"})
     result, chunks = setup.tasks.endless.delay(), []
-    with pytest.raises(celery_gpu.StreamTooLarge, match="over 20 KiB.* gpu_max_stream_size"):
+    with pytest.raises(celery_gpu.StreamTooLarge, match=r"over 20 KiB.* gpu_max_stream_size"):
         get(result)
     with pytest.raises(celery_gpu.StreamTooLarge):
         chunks.extend(celery_gpu.stream(result, timeout=10))
