@@ -23,10 +23,10 @@ def fits(value: Any, shape: Any) -> bool:
                 fits(value[name], each) if (name := key.rstrip("?")) in value else key.endswith("?")
                 for key, each in shape.items()
             )
+        case type() if shape in NUMBER:
+            return type(value) is shape and abs(cast("float", value)) < 1e18  # which NaN is not
         case type():
-            return isinstance(value, shape) and (
-                shape not in NUMBER or abs(cast("float", value)) < 1e18
-            )  # not NaN
+            return isinstance(value, shape)
     return bool(shape(value))
 
 

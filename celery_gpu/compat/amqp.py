@@ -1,12 +1,16 @@
-"""py-amqp's connections and channels, where the plugin needs to do its own waiting."""
+"""py-amqp, where the plugin needs to do its own waiting and checking."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Container
 from typing import Any
 
 from amqp import Message
+from amqp.serialization import dumps
 
 _Message: Any = Message
+_ROOM = 128_000  # of a frame's 131,072 bytes; the other properties may take the rest
 
 
 def read_through(connection: Any, read: Callable[..., None]) -> None:
@@ -15,7 +19,7 @@ def read_through(connection: Any, read: Callable[..., None]) -> None:
 
 
 @functools.cache
-def _survive_bad_properties() -> None:
+def survive_bad_properties() -> None:
     """The server passes on headers that py-amqp can't parse. Their message comes without any."""
     stock = _Message._load_properties
 
@@ -28,16 +32,28 @@ def _survive_bad_properties() -> None:
     _Message._load_properties = load_properties
 
 
-def size_of_properties(properties: dict[str, Any]) -> float:
-    """In bytes, or infinite if py-amqp can't write them, as with some that it can read."""
+def sendable(headers: dict[str, Any], keep: Container[str] = ()) -> dict[str, Any]:
+    """Without those that py-amqp can read but not write, and without the largest if they overfill a frame.
+
+    Publishing them would fail each time, and hold up every message behind theirs.
+    """
+    if _size(headers) <= _ROOM:
+        return headers
+    sizes = {name: _size({name: value}) for name, value in headers.items()}
+    names = sorted(sizes, key=lambda name: (name not in keep, sizes[name]))
+    totals = itertools.accumulate(sizes[name] for name in names)
+    return {name: headers[name] for name, total in zip(names, totals, strict=True) if total <= _ROOM}
+
+
+def _size(headers: dict[str, Any]) -> float:
     try:
-        return len(_Message(**properties)._serialize_properties())
+        return len(dumps("F", [headers]))
     except Exception:
-        return float("inf")
+        return math.inf
 
 
 def raw_channel(connection: Any) -> Any:
-    _survive_bad_properties()
+    survive_bad_properties()
     channel = connection.channel()
     channel.auto_decode = False
     vars(channel).pop("basic_publish", None)  # the app's confirm_publish waits for each in turn

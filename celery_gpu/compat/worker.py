@@ -72,13 +72,14 @@ def filter_queue_changes(consumer: Any, change: Callable[[str, bool], str | None
 
 def see_messages_first(consumer: Any, takes: Callable[[Any], bool]) -> None:
     """Celery's consumer handles only the task messages for which `takes(message)` is false."""
-    create = consumer.create_task_handler
+    create, on_error = consumer.create_task_handler, consumer.on_decode_error
 
     def create_task_handler(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
         stock = create(*args, **kwargs)
         return lambda message: takes(message) or stock(message)
 
     consumer.create_task_handler = create_task_handler
+    consumer.on_decode_error = lambda message, error: takes(message) or on_error(message, error)
 
 
 def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -> None:
@@ -88,15 +89,13 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
 
     def brpop_read(self: Any, **options: Any) -> Any:
         def parse_response(*args: Any, **kwargs: Any) -> Any:
-            if not (popped := parse(*args, **kwargs)):
+            popped = parse(*args, **kwargs)
+            queue = popped and bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]
+            if queue not in queues or _opens(self, queue, popped[1]):
                 return popped
-            if (queue := bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]) in queues and not _opens(
-                self, popped[1]
-            ):
-                with self.conn_or_acquire() as writer:
-                    writer.lpush(keep_in(queue), popped[1])
-                return None
-            return popped
+            with self.conn_or_acquire() as writer:
+                writer.lpush(keep_in(queue), popped[1])
+            return None
 
         client, parse = self.client, self.client.parse_response
         client.parse_response = parse_response
@@ -108,13 +107,12 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
     channel._brpop_read = brpop_read
 
 
-def _opens(channel: Any, text: bytes) -> bool:
+def _opens(channel: Any, queue: str, text: bytes) -> bool:
+    """Whether kombu can note it as unacked, and it doesn't misname its queue."""
     try:
         message = channel.Message(loads(bytes_to_str(text)), channel=channel)
-        return isinstance(message.delivery_tag, str) and message.delivery_info.keys() >= {
-            "exchange",
-            "routing_key",
-        }
+        exchange, key = message.delivery_info["exchange"], message.delivery_info["routing_key"]
+        return bool(message.delivery_tag.encode() and (exchange or key == queue))
     except Exception:
         return False
 

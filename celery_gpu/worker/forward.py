@@ -10,6 +10,7 @@ from celery.worker.request import Request
 
 from ..broker import aside, for_sending
 from ..client.plugin import installed, plugin_for
+from ..compat.amqp import sendable
 from ..core import headers
 from ..core.lanes import queue_name
 from ..errors import NotInstalled
@@ -68,9 +69,9 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None
 
 
 def keeps_unknown(consumer: Any, message: Any) -> bool:
-    """Set aside a message for a lane if this worker lacks its task. Celery would fail it, or drop it."""
+    """Set aside a message for a lane if this worker lacks its task or can't read it. Celery would drop it."""
     name = message.headers.get("task")
-    if isinstance(name, str) and name in consumer.strategies:
+    if isinstance(name, str) and name in consumer.strategies and not message.errors:
         return False
     if not (lane := _lane_of(consumer.app, message)):
         return False
@@ -121,6 +122,8 @@ def _publish(app: Any, message: Any, target: str, changes: dict[str, Any]) -> No
             properties.pop(number, None)
     body = message.body
     with app.producer_or_acquire() as producer:
+        if producer.connection.transport.driver_name == "py-amqp":
+            kept = sendable(kept)
         for_sending(producer, plugin_for(app).settings).publish(
             body if isinstance(body, bytes) else str(body).encode(errors="replace"),
             content_type=message.content_type or "application/data",

@@ -16,6 +16,7 @@ from ..broker.notices import tagged
 from ..broker.queues import read_profiles, read_queues, unserved
 from ..client.choices import own_queue
 from ..client.plugin import plainly, plugin_for
+from ..compat.amqp import survive_bad_properties
 from ..compat.full_redis import let_work_through
 from ..compat.worker import (
     answer_also_to,
@@ -80,10 +81,10 @@ class GpuWorker(bootsteps.StartStopStep):
             ):
                 admin.delayed()  # any question shows whether it is a kind of Redis that won't do
         let_work_through(app)
-        catch_bad_envelopes(settings.lanes, aside.for_unreadable)
-        for lane in (
-            selection.include & settings.lanes.keys()
-        ):  # where a sender without the task's code puts it
+        catch_bad_envelopes(settings.lanes.keys() - startup.own_queues(app), aside.for_unreadable)
+        survive_bad_properties()
+        # A sender without the task's code puts it in the bare lane.
+        for lane in selection.include & settings.lanes.keys():
             app.amqp.queues.select_add(app.amqp.queues.for_gpu(lane))
         share_requests(GpuRequest)
         startup.warn_of_worker_only_handlers()
@@ -155,6 +156,7 @@ class GpuConsumer(bootsteps.StartStopStep):
             self._second = parent.app.amqp.TaskConsumer(parent.connection.channel(), queues=lanes)
             self._second.qos(prefetch_count=1)
             self._second.on_message = parent.create_task_handler()
+            self._second.on_decode_error = parent.on_decode_error
             self._second.consume()
 
     def stop(self, parent: Any) -> None:

@@ -16,21 +16,25 @@ import celery_gpu
 from celery_gpu.broker import notices
 from celery_gpu.broker.amqp import names
 from celery_gpu.broker.amqp.channels import Channels
-from celery_gpu.compat.amqp import size_of_properties
+from celery_gpu.compat.amqp import sendable
 from celery_gpu.core import headers
 from celery_gpu.monitoring.dead_letters import retry_letter
 from celery_gpu.testing import wait_until
 
+from .support import runs
+
 SEEDS = range(int(os.environ.get("BAD_MESSAGE_SEEDS", "1")))
 ODD = [
-    None, True, 0, -1, 1.5, 2**62, 1e300, float("nan"), float("inf"), "", "x", "a\nb\0", "file-\udcff", "é" * 400,
-    "0001-01-01T00:00:00+14:00", [], ["a"], [[]], [None, None], ["a", {}], [1e300, -1], {}, {"a": 1},
-    {"lane": 1}, {"model": {}}, [{"task": "x", "options": None}], [{"subtask_type": "chord", "kwargs": 1}],
-    {"__type__": "datetime", "__value__": "x"}, {"__type__": "bytes", "__value__": "x"},
+    None, True, 0, -1, 1.5, 2**62, 1e300, float("nan"), float("inf"), "", " ", "x", "a\nb\0", "file-\udcff",
+    "é" * 400, "0001-01-01T00:00:00+14:00", [], ["a"], [[]], [None, None], ["a", {}], [1e300, -1], {},
+    {"a": 1}, {"lane": 1}, {"model": {}}, [{"task": "x", "options": None}],
+    [{"subtask_type": "chord", "kwargs": 1}], {"__type__": "datetime", "__value__": "x"},
+    {"__type__": "bytes", "__value__": "x"},
 ]  # fmt: skip
 MORE_HEADERS = [
-    *headers.MARKS, headers.ERRBACK, headers.INHERITED, headers.PROJECT, names.COPY, names.PARKED, names.LETTER,
-    "compression", "get", "update", "children", "called_directly", "headers", "chord", "x-delivery-count",
+    *headers.MARKS, *headers.PLACEMENT, headers.ERRBACK, headers.INHERITED, names.COPY, names.PARKED,
+    names.LETTER, "compression", "get", "update", "children", "called_directly", "headers", "chord",
+    "x-delivery-count",
 ]  # fmt: skip
 NOT_ENVELOPES = [b"", b"\xff\x00", b"[]", b"{}", b"null", b"[" * 100_000, b'{"body": "']
 QUICK = {"CELERY_GPU_UNKNOWN_TASK_WAIT": "1s"}
@@ -81,7 +85,7 @@ class OnRedis:
     def send(self, queue, envelope):
         if isinstance(envelope, dict) and isinstance(envelope.get("body"), list):
             envelope = envelope | {"body": base64.b64encode(json.dumps(envelope["body"]).encode()).decode()}
-        self.client.lpush(queue, envelope if isinstance(envelope, bytes) else json.dumps(envelope))
+        return self.client.lpush(queue, envelope if isinstance(envelope, bytes) else json.dumps(envelope))
 
     def send_worst(self):
         for text in NOT_ENVELOPES:
@@ -107,13 +111,14 @@ class OnRabbitMQ:
     def send(self, queue, envelope):
         fields, body = envelope.get("headers"), json.dumps(envelope.get("body"))
         given = {
-            "application_headers": fields if isinstance(fields, dict) else {},
-            "content_type": str(envelope.get("content-type")),
-            "content_encoding": str(envelope.get("content-encoding")),
+            "application_headers": sendable(fields) if isinstance(fields, dict) else {},
+            "content_type": str(envelope.get("content-type"))[:100],
+            "content_encoding": str(envelope.get("content-encoding"))[:100],
         }
         # What py-amqp or the server would refuse from any sender is left out.
-        if size_of_properties(given) < 100_000 and not any(x in repr(given) for x in ("udcff", "nan", "inf")):
+        if sent := not any(x in repr(given) for x in ("udcff", "nan", "inf")):
             self.publish(amqp.Message(body.encode(), **given), queue)
+        return sent
 
     def publish(self, message, queue):
         self.channels.confirm(self.channels.publish(message, queue))
@@ -133,7 +138,13 @@ class OnRabbitMQ:
     def tell(self, worker, told):
         self.channels.tell({"from": worker, "notices": told})
         news = {"from": worker, "reply": names.INBOX, "hello": True, "ask": ["a"], "answer": {"a": None}}
-        news |= {"done": ["a"], "ring": ["batch.a"], "queues": ["batch.a"], "emptied": "a", "revoked": "{}"}
+        news |= {
+            "done": ["a"],
+            "ring": ["batch.a", "new.a"],
+            "queues": ["batch.a"],
+            "emptied": "a",
+            "revoked": "{}",
+        }
         self.channels.tell(damaged(self.chance, news))
 
     def close(self):
@@ -148,9 +159,9 @@ def wire(broker):
 
 def goes_on(setup):
     """Every way in still works, and every view can be printed."""
-    assert setup.tasks.do.delay("after").get(timeout=60) == "a/after"
+    assert setup.tasks.do.delay("after").get(timeout=30) == "a/after"
     bare = setup.app.send_task("brokers.do", ["bare"], queue="batch", task_type=setup.tasks.ordinary)
-    assert bare.get(timeout=60) == "a/bare"
+    assert bare.get(timeout=30) == "a/bare"
     json.dumps(celery_gpu.status(setup.app, 0.5), allow_nan=False)
     return setup.worker.running and "CRITICAL/MainProcess" not in setup.worker.log
 
@@ -162,27 +173,34 @@ def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
     sent = list(envelopes(setup, seed, 400))
     setup.tasks.do.delay("sleep:0.3")  # so that the views find some waiting
     wire.send_worst()
-    for queue, envelope in sent:
-        wire.send(queue, envelope)
+    sound, awaited = {}, []
+    for number, (queue, envelope) in enumerate(sent):
+        fields, task_id = envelope.get("headers"), f"bad-{seed}-{number}"
+        is_awaited = (
+            isinstance(fields, dict) and fields.get("id") == task_id and not fields.get("ignore_result")
+        )
+        if wire.send(queue, envelope) and is_awaited:
+            awaited.append((task_id, envelope))
+        if number % 10 == 0:  # these share chunks and batches with the others
+            sound[f"a/ok{number}"] = setup.tasks.do.delay(f"ok{number}")
+            sound[f"OK{number}"] = setup.tasks.many.delay(f"ok{number}")
     json.dumps(celery_gpu.status(setup.app, 10), allow_nan=False)
     for number in range(0, len(sent), 80):
         json.dumps(celery_gpu.why(setup.app, f"bad-{seed}-{number}", 10), allow_nan=False)
     assert goes_on(setup)
+    assert [each.get(timeout=30) for each in sound.values()] == list(sound)
+    assert all(len(runs(f"ok{number}")) == 1 for number in range(0, len(sent), 10))
     with setup.store() as store:
-        wait_until(lambda: not store.find_queues(), timeout=60)
+
+        def pending():
+            dead = {letter.id for letter in store.dead_letters()}
+            return [each for id, each in awaited if not (id in dead or setup.app.AsyncResult(id).ready())]
+
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: not (store.find_queues() or pending()))
+        assert (store.find_queues(), pending()) == (set(), [])
         letters = list(store.dead_letters())
         assert len(letters) > 30
-        if broker.kind == "redis":
-            with_letters = {letter.id for letter in letters}
-            for number, (_, envelope) in enumerate(sent):
-                fields, task_id = envelope.get("headers"), f"bad-{seed}-{number}"
-                if (
-                    isinstance(fields, dict)
-                    and fields.get("id") == task_id
-                    and not fields.get("ignore_result")
-                ):
-                    result = setup.app.AsyncResult(task_id)
-                    wait_until(lambda r=result: r.id in with_letters or r.ready(), what=json.dumps(envelope))
         assert setup.celery("gpu", "dead", "list").returncode == 0
         assert all(retry_letter(setup.app, store, letter) for letter in letters)
     assert goes_on(setup)
@@ -197,9 +215,7 @@ def test_damaged_notices_stop_nothing(start, wire, seed):
     hand.intake.publish(notices.WORKER, {"hostname": "hand"})  # which is no profile
     setup.tasks.do.delay().get(timeout=30)
     with setup.store() as store:
-        profile = wait_until(lambda: notices.sound(notices.WORKER, store.notices(notices.WORKER))).popitem()[
-            1
-        ]
+        [profile] = wait_until(lambda: notices.sound(notices.WORKER, store.notices(notices.WORKER))).values()
     resident = {"model": "b", "size": 1, "phase": "running", "for": 1.0, "expected": 1.0, "lane": "batch"}
     device = {"name": "GPU 0", "capacity": 2**33, "context": 0, "closed": "", "barred": ["a"], "busy": 0.5}
     told = {
@@ -210,7 +226,7 @@ def test_damaged_notices_stop_nothing(start, wire, seed):
     }
     assert all(notices.is_sound(*each) for each in told.items())
     for number in range(150):
-        wire.tell("peer", damaged(chance, told))
+        wire.tell("a-peer", damaged(chance, told))
         setup.tasks.do.apply_async(model="b" if number % 10 == 0 else "a")
         if number % 5 == 0:
             setup.tasks.do.delay().get(timeout=30)

@@ -157,12 +157,7 @@ def test_a_worker_starts_on_a_redis_that_is_full_of_tasks_and_drains_it_into_the
     chained = (do.s("x") | do.s())()
     joined = celery.chord([do.s("p"), do.s("retry")])(setup.tasks.ordinary.s())
     bare = setup.app.send_task("brokers.do", ["bare"], queue="batch")
-    backlog = [
-        do.delay(
-            "x" * 20_000,
-        ).id
-        for _ in range(150)
-    ]
+    backlog = [do.delay("x" * 20_000).id for _ in range(150)]
     client.config_set("maxmemory", client.info()["used_memory"] - 100_000)
     with pytest.raises(Exception, match="maxmemory"):
         do.delay()

@@ -137,7 +137,7 @@ class Striker:
             self.rig.broker.start()
 
     def _fill_redis(self, kind, seconds):
-        """The broker's, or beside RabbitMQ the backend's. Tasks end meanwhile, in each way that writes to it."""
+        """The broker's, or beside RabbitMQ the backend's. Tasks end meanwhile, in every way."""
         step = functools.partial(self._step, "wide", LANES[0], seconds=1.5)
         link, header = step(), step()
         jobs = [[step(ending=ending)] for ending in ("", "large", "raises", "streams")]

@@ -29,8 +29,8 @@ def _is_name(value: object) -> bool:
 
 
 _NEWS = {
-    "from?": str, "reply?": _is_name, "notices?": dict, "queues?": [_is_name], "ring?": [_is_name], "emptied?": str,
-    "ask?": [str], "done?": [str], "answer?": {str: (str, NoneType)}, "revoked?": str,
+    "from?": str, "reply?": _is_name, "notices?": dict, "queues?": [_is_name], "ring?": [_is_name],
+    "emptied?": str, "ask?": [str], "done?": [str], "answer?": {str: (str, NoneType)}, "revoked?": str,
 }  # fmt: skip
 
 

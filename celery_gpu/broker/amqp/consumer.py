@@ -131,6 +131,8 @@ class AmqpConsumer(Consumer):
         self._watch.learn(news.get("queues", ()))
         self._publisher.note_new(news.get("queues", ()))
         for name in news.get("ring", ()):
+            if not self._settings.lanes.split(names.lane_queue(name)):  # such as a later release's lane
+                continue
             if name not in self._watch:
                 self._publisher.meet([name])
             self._watch.ring(name)

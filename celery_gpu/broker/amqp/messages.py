@@ -12,7 +12,7 @@ from typing import Any
 import amqp
 import kombu
 
-from ...compat.amqp import size_of_properties
+from ...compat.amqp import sendable
 from .. import aside
 from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter, read_letter
 from ..shapes import NUMBER, read_json
@@ -24,7 +24,6 @@ _NOT_COPIED = {"application_headers", "expiration", "user_id"}
 _COPIED = "+"
 _LONGEST_TEXT = 6000  # all of a message's headers must fit one frame
 _MOST_FOLLOWERS = 1000
-_FRAME = 131_000
 
 
 def headers_of(raw: Any) -> dict[str, Any]:
@@ -51,9 +50,8 @@ def next_key(raw: Any, step: str = "") -> str:
     """Of its copy. Two workers may both copy it, and their copies must then be known for twins."""
     if names.COPY not in headers_of(raw):
         return new_key()  # its sender may use the task's id again
-    return (
-        _COPIED + hashlib.blake2b(f"{key_of(raw)}{step}".encode(errors="replace"), digest_size=12).hexdigest()
-    )
+    text = f"{key_of(raw)}{step}".encode(errors="replace")
+    return _COPIED + hashlib.blake2b(text, digest_size=12).hexdigest()
 
 
 def may_have_twin(key: str) -> bool:
@@ -94,10 +92,7 @@ def copy(raw: Any, added: Mapping[str, Any], without: Collection[str] = ()) -> A
         kept[names.REDELIVERED] = True
     properties = {k: v for k, v in raw.properties.items() if k not in _NOT_COPIED}
     kept[names.COPY] = next_key(raw)
-    # One that can't be sent would hold up all that this worker publishes, so its worst headers are left out.
-    while size_of_properties(properties | {"application_headers": {**kept, **added}}) > _FRAME and kept:
-        del kept[max(kept, key=lambda name: size_of_properties({"application_headers": {name: kept[name]}}))]
-    return amqp.Message(raw.body, application_headers={**kept, **added}, **properties)
+    return amqp.Message(raw.body, application_headers=sendable({**kept, **added}, _OURS), **properties)
 
 
 def as_dead_letter(raw: Any, letter: DeadLetter, seconds: float) -> Any:

@@ -28,6 +28,8 @@ class Leases:
 
     def _left(self, worker: bytes, by_server: float) -> float:
         """Half a lease is three renewals."""
-        if not (lease := float(worker.partition(b"-")[2] or 0)):  # an earlier release's id
+        try:
+            lease = float(worker.partition(b"-")[2])
+        except ValueError:  # another release's id
             return max(by_server, self._lease / 2)
         return min(max(by_server, lease / 2), lease)

@@ -41,10 +41,10 @@ class Peers:
         changed = [name for name, notice in news.items() if notice != self._notices.get(name)]
         for worker, topic in changed:
             before, notice = self._notices.pop((worker, topic), None), news[worker, topic]
-            if not notices.is_sound(topic, notice):
-                notice = None
-            else:
+            if notices.is_sound(topic, notice):
                 self._notices[worker, topic] = notice
+            else:
+                notice = None
             if topic == notices.WORKER:
                 self.profiles.pop(worker, None)
                 if notice:

@@ -107,7 +107,7 @@ def _call_handlers(task: Any, context: Any, error: Exception, info: Any) -> None
 def dead_letter(claim: Claim, worker: str, reason: str, traceback: str = "") -> DeadLetter:
     context = context_of(claim)
     return DeadLetter(
-        id=" ".join(str(context.id or uuid.uuid4()).split()),
+        id=" ".join(str(context.id or "").split()) or str(uuid.uuid4()),
         task=_text(context.get("task")),
         queue=aside.home(claim.queue),
         reason=_text(reason),

@@ -15,7 +15,7 @@ _SEQUENCE = (list, tuple)
 
 
 def decode(message: Any) -> tuple[dict[str, Any], Any]:
-    """A task message's headers and (args, kwargs, embed). Raises unless the worker can rely on their types."""
+    """A task message's headers and (args, kwargs, embed). Raises if their types are wrong."""
     fields, body = unchecked(message)
     args, kwargs, embed = body
     if not is_id(fields.get("id")):
