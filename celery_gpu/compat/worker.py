@@ -70,13 +70,23 @@ def filter_queue_changes(consumer: Any, change: Callable[[str, bool], str | None
     consumer.cancel_task_queue = filtered(consumer.cancel_task_queue, False)
 
 
-def see_messages_first(consumer: Any, takes: Callable[[Any], bool]) -> None:
-    """Celery's consumer handles only the task messages for which `takes(message)` is false."""
+def see_messages_first(consumer: Any, takes: Callable[[Any], bool], rescues: Callable[[Any], bool]) -> None:
+    """Celery's consumer handles only the task messages for which `takes(message)` is false.
+
+    One that it chokes on would stop the worker, and still does unless `rescues(message)`.
+    """
     create, on_error = consumer.create_task_handler, consumer.on_decode_error
 
+    def handle(stock: Callable[[Any], Any], message: Any) -> None:
+        try:
+            if not takes(message):
+                stock(message)
+        except ArithmeticError, AttributeError, LookupError, TypeError, ValueError:  # never an outage
+            if not rescues(message):
+                raise
+
     def create_task_handler(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-        stock = create(*args, **kwargs)
-        return lambda message: takes(message) or stock(message)
+        return functools.partial(handle, create(*args, **kwargs))
 
     consumer.create_task_handler = create_task_handler
     consumer.on_decode_error = lambda message, error: takes(message) or on_error(message, error)

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import Celery, states
 from celery.backends.base import DisabledBackend
+from kombu.exceptions import DecodeError
 
 from ..broker import Admin, DeadLetter
 from ..client.streaming.channel import Channel
@@ -35,9 +36,16 @@ def retry_letter(app: Celery, admin: Admin, letter: DeadLetter) -> bool:
     if not isinstance(backend, DisabledBackend):
         with contextlib.suppress(NotImplementedError):
             for task_id in (letter.id, *letter.followers):
-                if backend.get_state(task_id) == states.FAILURE:
+                if _has_failed(backend, task_id):
                     backend.forget(task_id)
     with contextlib.suppress(ConfigurationError):  # with no Redis there are no streams
         for task_id in (letter.id, *letter.followers):
             Channel(app, task_id).forget_failure()
     return admin.retry(letter)
+
+
+def _has_failed(backend: Any, task_id: str) -> bool:
+    try:
+        return bool(backend.get_state(task_id) == states.FAILURE)
+    except DecodeError:  # its failure was stored with a malformed header
+        return True

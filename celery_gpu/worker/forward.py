@@ -86,6 +86,15 @@ def keeps_unknown(consumer: Any, message: Any) -> bool:
     return True
 
 
+def keeps_unreadable(consumer: Any, message: Any) -> bool:
+    """Set aside a message of any queue that Celery has raised at, which would stop GPU tasks too."""
+    if not consumer.controller.gpu or message.acknowledged:
+        return False
+    logger.exception("Celery can't handle a message, so it is kept as a dead letter.")
+    _set_aside(consumer, message, _lane_of(consumer.app, message), aside.UNREADABLE)
+    return True
+
+
 def _lane_of(app: Any, message: Any) -> str | None:
     """None if nothing shows that it is meant for one."""
     queue, named = str(message.delivery_info.get("routing_key")), str(message.headers.get(headers.LANE))

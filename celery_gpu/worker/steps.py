@@ -37,7 +37,7 @@ from ..runner.protocol import Boot
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)
 from .core.events import Select
 from .engine import Engine
-from .forward import keeps_unknown
+from .forward import keeps_unknown, keeps_unreadable
 from .io.request import GpuRequest
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,9 @@ class GpuConsumer(bootsteps.StartStopStep):
 
     def __init__(self, parent: Any, **options: Any) -> None:
         super().__init__(parent, **options)
-        see_messages_first(parent, functools.partial(keeps_unknown, parent))
+        see_messages_first(
+            parent, functools.partial(keeps_unknown, parent), functools.partial(keeps_unreadable, parent)
+        )
         if parent.controller.gpu:  # Celery would stop the worker at these, where it waits out other outages
             parent.connection_errors += (OutOfMemoryError, ReadOnlyError)
 

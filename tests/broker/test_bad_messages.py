@@ -190,11 +190,13 @@ def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
     assert goes_on(setup)
     assert [each.get(timeout=30) for each in sound.values()] == list(sound)
     assert all(len(runs(f"ok{number}")) == 1 for number in range(0, len(sent), 10))
-    with setup.store() as store:
+    with setup.store() as store, setup.redis.client() as results:
 
         def pending():
             dead = {letter.id for letter in store.dead_letters()}
-            return [each for id, each in awaited if not (id in dead or setup.app.AsyncResult(id).ready())]
+            return [
+                each for id, each in awaited if not (id in dead or results.exists(f"celery-task-meta-{id}"))
+            ]
 
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: not (store.find_queues() or pending()))

@@ -93,6 +93,9 @@ class Messages:
 
     def _lacks_task(self, claim: Claim, key: QueueKey, error: NotRegistered, was_set_aside: bool) -> None:
         name, wait = error.args[0], format_duration(self._settings.unknown_task_wait)
+        if name in self._app.tasks and claim.queue == aside.for_unreadable(key.lane):
+            self.give_up(claim, error, "Celery's consumer could not handle it. A worker's log has the error.")
+            return
         if was_set_aside or not (queue := aside.queue_for(*key, aside.label(name))):
             hint = " It must be a @gpu_task to run from a lane." * (name in self._app.tasks)
             self.give_up(claim, error, f"No worker has a GPU task named {name!r}.{hint}")
