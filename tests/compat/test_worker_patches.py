@@ -1,4 +1,4 @@
-"""What compat/worker.py, compat/amqp.py and compat/full_redis.py take for granted, tried on the real classes."""
+"""What compat/worker.py, compat/amqp.py and compat/full_redis.py take for granted."""
 
 import inspect
 import json
@@ -17,7 +17,7 @@ from celery.worker import control, state
 from celery.worker.consumer import Consumer
 from celery.worker.consumer.control import Control
 from celery.worker.consumer.tasks import Tasks
-from kombu import Connection, Message, Queue
+from kombu import Message, Queue
 from kombu import Consumer as KombuConsumer
 from kombu.transport.redis import Channel
 
@@ -171,8 +171,8 @@ def fill(client, restore):
     restore(full_redis, "_is_worker")
 
     def fill():
-        client.set("ballast", "x" * 4_000_000)
-        client.config_set("maxmemory", client.info()["used_memory"] - 300_000)
+        client.set("ballast", "x" * 16_000_000)
+        client.config_set("maxmemory", client.info()["used_memory"] - 4_000_000)
 
     yield fill
     full_redis._patch_clients.cache_clear()
