@@ -47,7 +47,7 @@ def sendable(headers: dict[str, Any], keep: Container[str] = ()) -> dict[str, An
 
 def _size(headers: dict[str, Any]) -> float:
     try:
-        return len(dumps("F", [headers]))
+        return len(dumps("F", (headers,)))
     except Exception:
         return math.inf
 

@@ -171,7 +171,7 @@ def fill(client, restore):
     restore(full_redis, "_is_worker")
 
     def fill():
-        client.set("ballast", "x" * 16_000_000)
+        client.setrange("ballast", 16_000_000, "x")
         client.config_set("maxmemory", client.info()["used_memory"] - 4_000_000)
 
     yield fill
