@@ -92,7 +92,6 @@ class OnRedis:
             for queue in ("batch.a", "batch"):
                 self.send(queue, text)
             self.client.xadd("celery_gpu:revoked", {"revoke": text})
-        self.client.set("batch.a\x06\x169", "not a list")
 
     def tell(self, worker, told):
         self.client.zadd("celery_gpu:leases", {worker: 2e9})
@@ -233,3 +232,11 @@ def test_damaged_notices_stop_nothing(start, wire, seed):
         if number % 5 == 0:
             setup.tasks.do.delay().get(timeout=30)
     assert goes_on(setup)
+
+
+@pytest.mark.parametrize("broker", ["redis"], indirect=True)
+def test_a_key_of_another_type_among_a_queues_lists_is_passed_over(start, wire):
+    setup = start(workers=0)
+    setup.tasks.do.delay()
+    wire.client.set("batch.a\x06\x169", "not a list")
+    assert setup.hand().claim(1)
