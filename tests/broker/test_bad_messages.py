@@ -165,6 +165,20 @@ def goes_on(setup):
     return setup.worker.running and "CRITICAL/MainProcess" not in setup.worker.log
 
 
+def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(start, wire):
+    setup = start(lease=2)
+    errbacks = [{"subtask_type": "none such"}, setup.tasks.ordinary.si().set(task_id=["a list"])]
+    for number, errback in enumerate(errbacks):
+        fields = {"task": "brokers.do", "id": f"bad-{number}"}
+        body = ["not a list", {}, {"errbacks": [errback]}]
+        envelope = {"body": body, "headers": fields, "properties": {"body_encoding": "base64"}}
+        wire.send("batch.a", envelope | {"content-type": "application/json", "content-encoding": "utf-8"})
+    with setup.store() as store:
+        wait_until(lambda: store.count_dead_letters() == 3)  # with the second errback's own
+    assert goes_on(setup)
+
+
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
     setup = start("-E", lease=2, env=QUICK | {"CELERY_GPU_HISTORY": "on"})
