@@ -254,3 +254,17 @@ def test_a_key_of_another_type_among_a_queues_lists_is_passed_over(start, wire):
     setup.tasks.do.delay()
     wire.client.set("batch.a\x06\x169", "not a list")
     assert setup.hand().claim(1)
+
+
+@pytest.mark.parametrize("broker", ["redis"], indirect=True)
+def test_headers_that_are_too_deep_to_write_again_are_given_up(start, wire):
+    setup, depths = start(lease=2, env=QUICK), (2_000, 10_000, 20_000, 40_000, 80_000)
+    for depth in depths:
+        for name in ("gone", "brokers.once"):
+            fields = {"task": name, "id": f"{name}-{depth}", "deep": "here"}
+            envelope = {"body": "[[], {}, {}]", "headers": fields, "properties": {}}
+            text = json.dumps(envelope | {"content-type": "application/json", "content-encoding": "utf-8"})
+            wire.send("batch.a", text.replace('"here"', '{"a":' * depth + "1" + "}" * depth).encode())
+    with setup.store() as store:
+        wait_until(lambda: not store.find_queues() and store.count_dead_letters() > len(depths))
+    assert goes_on(setup)

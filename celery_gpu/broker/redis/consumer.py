@@ -131,8 +131,7 @@ class RedisConsumer(Consumer):
         return claim.receipt[0] in self._held
 
     def mark_started(self, claim: Claim) -> None:
-        receipt, raw = claim.receipt
-        self._endings.append(("keep", receipt, _marked(raw, {headers.STARTED: True}), 0))
+        self._endings.append(("keep", claim.receipt[0], _marked(claim, {headers.STARTED: True}), 0))
 
     def _end(self, claim: Claim) -> bool:
         """False for a claim that was ended already, or lost with the lease."""
@@ -147,9 +146,8 @@ class RedisConsumer(Consumer):
     def release(self, claims: Sequence[Claim], marks: Mapping[str, Any] | None = None) -> None:
         for claim in reversed(claims):
             if self._end(claim):
-                receipt, raw = claim.receipt
-                text = _marked(raw, marks, redelivered=True) if marks is not None and claim.message else ""
-                self._endings.append(("release", receipt, text, 0))
+                text = _marked(claim, marks, redelivered=True) if marks is not None and claim.message else ""
+                self._endings.append(("release", claim.receipt[0], text, 0))
                 self._touched.add(claim.queue)
 
     def delay(self, claim: Claim, seconds: float) -> None:
@@ -158,9 +156,9 @@ class RedisConsumer(Consumer):
 
     def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
         if self._end(claim):
-            (receipt, raw), prefix = claim.receipt, self._admin.server.prefix
+            receipt, prefix = claim.receipt[0], self._admin.server.prefix
             priority = receipt.partition(b" ")[2].decode().removeprefix(prefix + claim.queue)
-            text = f"{prefix}{queue}{priority}\n{_marked(raw, added, routing_key=aside.home(queue))}"
+            text = f"{prefix}{queue}{priority}\n{_marked(claim, added, routing_key=aside.home(queue))}"
             self._endings.append(("move", receipt, text, int(self._settings.dead_letter_ttl)))
             self._touched.add(queue)
 
@@ -296,9 +294,14 @@ def _remains(raw: bytes) -> Any:
     return message
 
 
-def _marked(raw: bytes, marks: Mapping[str, Any], **delivery_info: Any) -> str:
-    envelope = json.loads(raw)
-    envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
-    with contextlib.suppress(KeyError, AttributeError):  # in one that will be given up
-        envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
-    return json.dumps(envelope)
+def _marked(claim: Claim, marks: Mapping[str, Any], **delivery_info: Any) -> str:
+    raw = claim.receipt[1]
+    try:
+        envelope = json.loads(raw)
+        envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
+        with contextlib.suppress(KeyError, AttributeError):  # in one that will be given up
+            envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
+        return json.dumps(envelope)
+    except RecursionError:  # JSON can be too deep to write, though not to read. This form will be given up.
+        texts = {name: value for name, value in claim.message.headers.items() if isinstance(value, str)}
+        return json.dumps({"headers": texts, "original": raw.decode(errors="replace")})
