@@ -17,8 +17,8 @@ from celery.worker import control, state
 from celery.worker.consumer import Consumer
 from celery.worker.consumer.control import Control
 from celery.worker.consumer.tasks import Tasks
-from kombu import Message, Queue
 from kombu import Consumer as KombuConsumer
+from kombu import Message, Queue
 from kombu.transport.redis import Channel
 
 from celery_gpu.compat import full_redis, worker
