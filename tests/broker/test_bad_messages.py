@@ -167,6 +167,7 @@ def goes_on(setup):
 
 def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(start, wire):
     setup = start(lease=2)
+    setup.tasks.do.delay().get(timeout=30)  # so that its queue exists
     errbacks = [{"subtask_type": "none such"}, setup.tasks.ordinary.si().set(task_id=["a list"])]
     for number, errback in enumerate(errbacks):
         fields = {"task": "brokers.do", "id": f"bad-{number}"}
