@@ -165,7 +165,7 @@ def goes_on(setup):
     return setup.worker.running and "CRITICAL/MainProcess" not in setup.worker.log
 
 
-def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(start, wire):
+def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(start, broker, wire):
     setup = start(lease=2)
     setup.tasks.do.delay().get(timeout=30)  # so that its queue exists
     errbacks = [{"subtask_type": "none such"}, setup.tasks.ordinary.si().set(task_id=["a list"])]
@@ -175,7 +175,8 @@ def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(sta
         envelope = {"body": body, "headers": fields, "properties": {"body_encoding": "base64"}}
         wire.send("batch.a", envelope | {"content-type": "application/json", "content-encoding": "utf-8"})
     with setup.store() as store:
-        wait_until(lambda: store.count_dead_letters() == 3)  # with the second errback's own
+        # The second errback leaves a letter of its own, except where AMQP can't carry its id.
+        wait_until(lambda: store.count_dead_letters() == 2 + (broker.kind == "redis"))
     assert goes_on(setup)
 
 
