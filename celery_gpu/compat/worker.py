@@ -7,11 +7,14 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import redis
 from celery.worker import control, state
 from celery.worker.consumer.control import Control
 from kombu.transport import redis as redis_transport
 from kombu.utils.encoding import bytes_to_str
 from kombu.utils.json import loads
+
+from .outages import is_outage
 
 _control: Any = control
 
@@ -99,7 +102,12 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
 
     def brpop_read(self: Any, **options: Any) -> Any:
         def parse_response(*args: Any, **kwargs: Any) -> Any:
-            popped = parse(*args, **kwargs)
+            try:
+                popped = parse(*args, **kwargs)
+            except redis.ResponseError as error:  # as when the server turns read-only during the wait
+                if is_outage(error):
+                    raise redis.ConnectionError(str(error)) from error
+                raise
             queue = popped and bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]
             if queue not in queues or _opens(self, queue, popped[1]):
                 return popped
