@@ -68,7 +68,7 @@ def chat(model, word):
     yield "b"
 
 
-@gpu_task(name="many", model=plain, batch_size=2, batch_wait="5s", **LIMITS)
+@gpu_task(name="outages.many", model=plain, batch_size=2, batch_wait="5s", **LIMITS)
 def many(model, words):
     return [ValueError("a bad input") if arrive(word) == "bad" else "done" for word in words]
 
