@@ -8,19 +8,20 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
 from celery_gpu.errors import GpuError, suggest
 
-from . import chart, hardware, minilm, race, results, workloads
+from . import chart, hardware, minilm, race, results, swap, workloads
 from .contestants import CONTESTANTS
 from .hardware import Hardware, in_fresh_process
 from .results import Result
-from .workloads import WORKLOADS, Workload
+from .workloads import RAM_RACES, WORKLOADS, Workload
 
-RACES = (*WORKLOADS, "minilm")
+RACES = (*WORKLOADS, *(f"{name}-ram" for name in RAM_RACES), "minilm", "swap")
 
 
 def positive(text: str) -> float:
@@ -91,11 +92,11 @@ def installed(module: str) -> bool:
 
 def choose_races(args: argparse.Namespace) -> list[str]:
     races = list(dict.fromkeys(args.races or RACES))
-    if "minilm" in races and not installed("sentence_transformers"):
+    for name in {"minilm", "swap"} & set(races) if not installed("sentence_transformers") else ():
         if args.races:
-            raise ValueError("minilm needs: pip install sentence-transformers")
-        print("Leaving out minilm, which needs: pip install sentence-transformers")
-        races.remove("minilm")
+            raise ValueError(f"{name} needs: pip install sentence-transformers")
+        print(f"Leaving out {name}, which needs: pip install sentence-transformers")
+        races.remove(name)
     if {"swarm", "minilm"} & set(races) and "batches" in args.only and not installed("celery_batches"):
         raise ValueError("The rival in swarm and minilm needs: pip install --no-deps celery-batches")
     return races
@@ -120,16 +121,16 @@ def run_race(name: str, rounds: list[Workload], on: Hardware, args: argparse.Nam
         on = Hardware()
     rounds = [on.fit(workload.shortened(args.share)) for workload in rounds]
     first = rounds[0]
-    if name == "diffusion":
+    kind = name.removesuffix("-ram")
+    if kind == "diffusion":
         method.append(f"trace {args.trace.name}" if args.trace else "synthetic trace")
     if args.share < 1:
         method.append(f"the first {args.share:.0%} of the requests")
     if on.devices:
         method.append(f"sizes x{on.size:.2g}, budget {first.cards_mib[0]} MiB")
         method += [] if first.measures_overhead else [f"times x{on.stretch:g}"]
-    about = (
-        f"{WORKLOADS[name].__doc__}{', synthetic trace' if name == 'diffusion' and not args.trace else ''}"
-    )
+    about = f"{WORKLOADS[kind].__doc__}{', synthetic trace' * (kind == 'diffusion' and not args.trace)}"
+    about += ", with models in RAM" * first.in_ram
     result = Result(name, about, on.label, ", ".join(method), list(first.metrics))
 
     names = [n for n in CONTESTANTS if n in args.only and CONTESTANTS[n](first, on.context_mib).applies()]
@@ -160,7 +161,7 @@ def run_race(name: str, rounds: list[Workload], on: Hardware, args: argparse.Nam
 def run_all(args: argparse.Namespace, folder: Path) -> Iterator[Result]:
     races = choose_races(args)
     trace = workloads.read_trace(args.trace) if args.trace else None
-    on = choose_hardware(args, folder) if races != ["minilm"] else Hardware()
+    on = choose_hardware(args, folder) if set(races) - {"minilm", "swap"} else Hardware()
     for name in races:
         if name == "minilm":
             device = (hardware.find_devices(args.cpu or args.simulated) or hardware.find_devices(cpu=True))[0]
@@ -169,12 +170,14 @@ def run_all(args: argparse.Namespace, folder: Path) -> Iterator[Result]:
             sentences = math.ceil(minilm.SENTENCES * args.share)
             options = (sentences, args.repeats, args.random_weights, args.timeout)
             yield in_fresh_process(minilm.run, args.only, device, *options)
+        elif name == "swap":
+            yield swap.run(args.repeats)
         else:
-            rngs = map(random.Random, args.seeds)
+            kind, rngs = name.removesuffix("-ram"), map(random.Random, args.seeds)
             rounds = [
-                workloads.diffusion(r, trace) if name == "diffusion" else WORKLOADS[name](r) for r in rngs
+                workloads.diffusion(r, trace) if kind == "diffusion" else WORKLOADS[kind](r) for r in rngs
             ]
-            yield run_race(name, rounds, on, args)
+            yield run_race(name, [replace(each, in_ram=kind != name) for each in rounds], on, args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

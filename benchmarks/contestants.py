@@ -13,7 +13,7 @@ STOCK_APP = "benchmarks.apps.stock"
 
 class WorkerPlan(NamedTuple):
     app: str
-    card: int
+    card: int | None  # None for all
     options: list[str]
     env: dict[str, str]
 
@@ -34,14 +34,14 @@ class Contestant:
 
 
 class Plugin(Contestant):
-    """Default settings. One worker per card, so that a fleet has to cooperate through the broker."""
+    """Default settings. A worker per card, which cooperate through the broker; with models in RAM, one."""
 
     def send(self, index: int, request: Request) -> Any:
         infer = importlib.import_module(PLUGIN_APP).infer
         return infer.apply_async([(index, request.run_s)], lane=request.lane, model=request.model)
 
     def workers(self) -> list[WorkerPlan]:
-        cards = range(len(self.workload.cards_mib))
+        cards = [None] if self.workload.in_ram else range(len(self.workload.cards_mib))
         return [WorkerPlan(PLUGIN_APP, card, ["-Q", ",".join(LANES)], {}) for card in cards]
 
 

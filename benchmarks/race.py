@@ -16,7 +16,7 @@ from .bed import Bed, open_bed
 from .contestants import CONTESTANTS, PLUGIN_APP, Contestant
 from .hardware import Hardware
 from .results import Figures
-from .workloads import Workload
+from .workloads import Request, Workload
 
 SETTLE_S = 2  # between the workers' first answer and the first timed request
 
@@ -32,6 +32,7 @@ def run(name: str, workload: Workload, hardware: Hardware, timeout_s: float) -> 
     spec = {
         "models": workload.models,
         "batch_size": workload.batch_size,
+        "in_ram": workload.in_ram,
         "real": hardware.torch_card,
         "scratch_mib": hardware.scratch_mib,
     }
@@ -45,6 +46,8 @@ def run(name: str, workload: Workload, hardware: Hardware, timeout_s: float) -> 
         _start_workers(bed, contestant, hardware)
         if len(calls) < len(requests):
             bed.await_workers()
+            for model in workload.models if workload.in_ram else ():
+                bed.await_answers([contestant.send(-1, Request(0, model, "batch", 0)).id], timeout_s)
             time.sleep(SETTLE_S)
             start = time.time()
             for index in range(len(calls), len(requests)):
@@ -91,8 +94,12 @@ def _start_workers(bed: Bed, contestant: Contestant, hardware: Hardware) -> None
             for index in range(len(cards_mib))
         ]
     for app, card, options, env in contestant.workers():
-        budget = [f"--vram-budget={cards_mib[card] - hardware.headroom_mib}MiB"] if app == PLUGIN_APP else []
-        bed.start_worker(app, [*options, *budget], card_envs[card] | env)
+        budget = (
+            [f"--vram-budget={cards_mib[card or 0] - hardware.headroom_mib}MiB"] if app == PLUGIN_APP else []
+        )
+        visible = [each["CUDA_VISIBLE_DEVICES"] for each in card_envs[: len(cards_mib)]]
+        own = card_envs[0] | {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if card is None else card_envs[card]
+        bed.start_worker(app, [*options, *budget], own | env)
 
 
 @contextlib.contextmanager

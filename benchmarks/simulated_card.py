@@ -13,6 +13,8 @@ from typing import NamedTuple
 from celery_gpu.devices import simulated
 from celery_gpu.units import MIB
 
+from .workloads import UPLOAD_SHARE
+
 CONTEXT_MIB = 300
 CONTEXT_S = 0.05
 
@@ -38,6 +40,13 @@ class SimulatedCard:
         weights = Weights(name, self._card.allocate(mib * MIB))
         _share(self._card.folder / "link", seconds)
         return weights
+
+    def read(self, name: str, mib: int, seconds: float) -> tuple[str, int, float]:
+        time.sleep(seconds * (1 - UPLOAD_SHARE))
+        return name, mib, seconds * UPLOAD_SHARE
+
+    def upload(self, in_ram: tuple[str, int, float]) -> Weights:
+        return self.load(*in_ram)
 
     def compute(self, weights: Weights, seconds: float) -> None:
         if seconds:

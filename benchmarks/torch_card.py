@@ -38,7 +38,13 @@ class TorchCard:
                 layer = torch.randn(self.width, self.width) * (1.5 / self.width**0.5)
                 file.write(layer.to(self.dtype).view(torch.uint8).numpy().data)
 
-    def load(self, name: str, mib: int, seconds: float = 0) -> Weights:
+    def read(self, name: str, mib: int, seconds: float = 0) -> Weights:
+        return self.load(name, mib, device="cpu")
+
+    def upload(self, in_ram: Weights) -> Weights:
+        return Weights(in_ram.name, [each.to(self.device, copy=True) for each in in_ram.layers])
+
+    def load(self, name: str, mib: int, seconds: float = 0, device: str = "") -> Weights:
         """Read and upload every byte. That takes as long as it takes, whatever `seconds` is."""
         buffer = torch.empty(self.width, self.width, dtype=self.dtype)
         first, layers = zlib.crc32(name.encode()), []
@@ -46,7 +52,7 @@ class TorchCard:
             for index in range(max(1, mib // self.layer_mib)):
                 file.seek((first + index) % FILE_LAYERS * self.layer_mib * MIB)
                 file.readinto(buffer.view(torch.uint8).numpy().data)
-                layers.append(buffer.to(self.device, copy=True))
+                layers.append(buffer.to(device or self.device, copy=True))
         return Weights(name, layers)
 
     def compute(self, weights: Weights, seconds: float) -> None:

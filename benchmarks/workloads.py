@@ -12,6 +12,8 @@ LANES = ("realtime", "interactive", "batch")
 GIB = 1024  # sizes here are in MiB
 LOAD_MIB_PER_S = 30 * GIB
 TRACE_WINDOW = 200
+UPLOAD_SHARE = 0.1  # of a load, which is left for a model in RAM
+RAM_RACES = ("studio", "fleet", "diffusion")
 
 
 class Model(NamedTuple):
@@ -33,6 +35,7 @@ class Workload:
     requests: list[Request]  # in order; those at 0 s are queued before the workers start
     metrics: tuple[str, ...]  # what decides this race; lower is better
     batch_size: int = 1
+    in_ram: bool = False  # every contestant may keep every model in the host's RAM
 
     @property
     def measures_overhead(self) -> bool:

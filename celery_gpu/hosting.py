@@ -16,6 +16,7 @@ class Traits:
 
     estimate: Callable[[], int] | None = None  # bytes in all, for vram="auto" in place of reading `files`
     fetch: Callable[[], None] | None = None  # downloads its files, before any memory is reserved for it
+    read: Callable[[], Any] | None = None  # gives the model in RAM, for a loader that takes a device
     imports: tuple[str, ...] = ()  # modules to import before its runners are forked
     remote: bool = False  # lives on other hosts: always loaded, with no local memory and no turn on a device
     attached: bool = False  # its memory is held by a process that the runner did not start

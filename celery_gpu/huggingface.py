@@ -40,8 +40,7 @@ def pipeline(
         place, given = source.resolve()
         if source.dtype:
             given["dtype"] = source.dtype
-        where = placement()
-        if len(where.devices) > 1:
+        if device != "cpu" and len((where := placement()).devices) > 1:
             limits = {number: where.size - gpu.context for number, gpu in enumerate(where.devices)}
             given["model_kwargs"] = {"max_memory": limits, **given.get("model_kwargs", {})}
             return transformers.pipeline(task, model=place, device_map="auto", **given)
@@ -114,7 +113,7 @@ def _declare(
     load: Callable[[str], Any], source: _Source, imports: tuple[str, ...], options: dict[str, Any]
 ) -> GpuModel[Any]:
     name = re.sub(r"[^\w.-]", "-", source.model.rstrip("/").rpartition("/")[2].partition("@")[0])
-    traits = Traits(estimate=source.estimate, imports=imports)
+    traits = Traits(estimate=source.estimate, read=lambda: load("cpu"), imports=imports)
     return gpu_model(**{"name": name, "vram": "auto", **options}, traits=traits)(load)
 
 

@@ -33,6 +33,8 @@ METRICS = {
     "device_breaker": ("gauge", "1 for the state that the device's breaker is in."),
     "model_breaker": ("gauge", "1 for the state of the breaker of a model that has failed to load."),
     "model_reserved_bytes": ("gauge", "The model's reservation on the device."),
+    "ram_budget_bytes": ("gauge", "The RAM that copies of models stay within."),
+    "model_ram_bytes": ("gauge", "The size of the model's copy in RAM."),
     "running_tasks": ("gauge", "Tasks of the model that run on the device."),
     "tasks": ("counter", "Attempts, by the state that they ended in."),
     "busy_seconds": ("counter", "GPU seconds that tasks have used."),
@@ -88,6 +90,10 @@ def _samples(snapshot: Snapshot | None) -> Iterator[_Sample]:
         yield "worker_up", "", labels, worker["answering"]
         for device in worker["devices"]:
             yield from _device(device, labels | {"device": device["label"]})
+        if ram := worker.get("ram"):
+            yield "ram_budget_bytes", "", labels, ram["budget"]
+            for copy in ram["copies"]:
+                yield "model_ram_bytes", "", labels | {"model": copy["model"]}, copy["size"]
         if activity := worker.get("activity"):
             yield from _activity(activity, labels)
             depths |= {(series["lane"], series["model"]): 0 for series in activity["series"]}

@@ -4,8 +4,8 @@ BASE = "sentence-transformers/all-MiniLM-L6-v2"
 LIBRARIES = ["torch", "transformers.pipelines"]
 
 
-def fine_tune(examples: dict[str, str], learning_rate: float = 2e-4, steps: int = 20):
-    """Teach MiniLM the label of each text. Returns its tokenizer, the network and the last loss."""
+def fine_tune(examples: dict[str, str], learning_rate: float = 2e-4, steps: int = 20, adapt=None):
+    """Teach MiniLM, or `adapt(MiniLM)`, each text's label. Returns the tokenizer, network and loss."""
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -14,6 +14,7 @@ def fine_tune(examples: dict[str, str], learning_rate: float = 2e-4, steps: int 
     names = sorted(set(examples.values()))
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     network = AutoModelForSequenceClassification.from_pretrained(BASE, id2label=dict(enumerate(names)))
+    network = adapt(network) if adapt else network
     inputs = tokenizer(list(examples), padding=True, truncation=True, return_tensors="pt").to(device)
     labels = torch.tensor([names.index(label) for label in examples.values()], device=device)
     optimizer = torch.optim.AdamW(network.to(device).parameters(), lr=learning_rate)

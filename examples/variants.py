@@ -1,14 +1,15 @@
-"""Many fine-tunes behind one loader. A new one is served as soon as it is saved, with no restart.
+"""Many LoRA adapters on one base model. A new one is served as soon as it is saved, with no restart.
 
 $ celery -A variants worker -Q interactive,batch
 $ python variants.py
 """
 
+import json
 import tempfile
 from pathlib import Path
 
 from celery import Celery, group
-from training import LIBRARIES, fine_tune
+from training import BASE, LIBRARIES, fine_tune
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
@@ -19,28 +20,44 @@ app.conf.gpu_preload_imports = LIBRARIES
 TUNES = Path(__file__).parent / "tunes"
 
 
-@gpu_model(vram="500MB", variants=lambda: [folder.name for folder in TUNES.glob("[!.]*")])
-def classifier(device, variant):
-    from transformers import pipeline
+def use_adapter(model, name):
+    """An adapter is a megabyte or so, and brings its own head."""
+    _, network = model
+    if name not in getattr(network, "peft_config", ()):
+        network.load_adapter(str(TUNES / name), adapter_name=name)
+    network.set_adapter(name)
+    network.eval().config.id2label = dict(enumerate(json.loads((TUNES / name / "labels.json").read_text())))
 
-    return pipeline("text-classification", str(TUNES / variant), device=device)
+
+@gpu_model(vram="500MB", variants=lambda: [folder.name for folder in TUNES.glob("[!.]*")], switch=use_adapter)
+def classifier():
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(BASE), AutoModelForSequenceClassification.from_pretrained(BASE)
 
 
-@gpu_task(model=classifier, lane="interactive")
-def classify(model, text: str):
-    return model(text)[0]["label"]
+@gpu_task(model=classifier, lane="interactive", batch_size=32)
+def classify(model, texts: list[str]):
+    tokenizer, network = model
+    inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(network.device)
+    return [network.config.id2label[each] for each in network(**inputs).logits.argmax(-1).tolist()]
 
 
 @gpu_task(vram="1GB")
 def tune(name: str, examples: dict[str, str]):
+    from peft import LoraConfig, get_peft_model
+
+    if len(set(examples.values())) != 2:
+        raise ValueError("Give examples of two labels, since the adapters share a head of that size.")
     if not name.isalnum():
         raise ValueError(f"{name!r} becomes a folder's name, so use only letters and digits.")
     if (TUNES / name).exists():  # delivery is at least once
         return
-    tokenizer, network, _ = fine_tune(examples)
+    lora = LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=32)
+    _, network, _ = fine_tune(examples, 3e-3, 30, adapt=lambda base: get_peft_model(base, lora))
     TUNES.mkdir(exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".", dir=TUNES))  # not listed until it is whole
-    tokenizer.save_pretrained(draft)
+    (draft / "labels.json").write_text(json.dumps(sorted(set(examples.values()))))
     network.save_pretrained(draft)
     draft.rename(TUNES / name)
 

@@ -8,16 +8,18 @@ import celery_gpu
 from celery_gpu import gpu_model, gpu_task
 
 from .spec import SPEC
-from .work import Call, load, run
+from .work import Call, load, read, run
 
 app = Celery("plugin", broker=SPEC["broker"], backend=SPEC["broker"])
 celery_gpu.install(app)
 
 
 def declare(name: str, mib: int) -> None:
-    @gpu_model(name=name, vram=f"{mib + SPEC['scratch_mib']}MiB")
-    def loader(device: str) -> Any:
-        return load(name)
+    vram = f"{mib + SPEC['scratch_mib']}MiB"
+    if SPEC["in_ram"]:
+        gpu_model(name=name, vram=vram, to_device=lambda kept, device: load(name, kept))(lambda: read(name))
+    else:
+        gpu_model(name=name, vram=vram)(lambda device: load(name))
 
 
 def run_one(weights: Any, call: Call) -> str:

@@ -7,18 +7,19 @@ from typing import Any
 from celery import Celery
 
 from .spec import SPEC
-from .work import Call, load, run
+from .work import Call, load, read, run
 
 app = Celery("stock", broker=SPEC["broker"], backend=SPEC["broker"])
 app.conf.update(task_acks_late=True, broker_transport_options={"queue_order_strategy": "priority"})
 cache: OrderedDict[str, Any] = OrderedDict()
+in_ram = {name: read(name) for name in SPEC["models"] if SPEC["in_ram"] and "BENCH_CACHE_MIB" in os.environ}
 
 
 def cached(name: str) -> Any:
     if name not in cache:
         while sum(SPEC["models"][held][0] for held in [name, *cache]) > int(os.environ["BENCH_CACHE_MIB"]):
             cache.popitem(last=False)
-        cache[name] = load(name)
+        cache[name] = load(name, in_ram.get(name))
     cache.move_to_end(name)
     return cache[name]
 

@@ -24,11 +24,15 @@ def record(event: str, **fields: object) -> None:
         log.write(json.dumps({"event": event, "at": time.time(), **fields}) + "\n")
 
 
-def load(name: str) -> Any:
+def read(name: str) -> Any:
+    return card.read(name, *SPEC["models"][name])
+
+
+def load(name: str, in_ram: Any = None) -> Any:
     started = time.time()
     record("start")
     try:
-        weights = card.load(name, *SPEC["models"][name])
+        weights = card.upload(in_ram) if in_ram else card.load(name, *SPEC["models"][name])
     except RuntimeError as error:
         # A contestant may recover from this, but it still counts.
         record("fault", error=str(error))
@@ -39,5 +43,5 @@ def load(name: str) -> Any:
 
 def run(weights: Any, calls: Sequence[Call]) -> list[str]:
     card.compute(weights, max(run_s for _, run_s in calls))
-    record("done", count=len(calls))
+    record("done", count=sum(index >= 0 for index, _ in calls))  # the others only warm it up
     return [f"{weights.name}:{index}" for index, _ in calls]

@@ -34,6 +34,7 @@ class ModelRow(TypedDict):
     run_seconds: dict[str, float]
     waiting: int
     copies: list[Copy]
+    in_ram: dict[str, int]  # the size of its copy in RAM, by worker
     workers: list[str]  # that could run it
     refusals: dict[str, str]  # by worker
     failures: dict[str, str]  # of its last loads, by worker
@@ -70,7 +71,8 @@ def models(names: Sequence[str], as_json: bool, timeout: float) -> None:
 def _blank(name: str) -> ModelRow:
     return {
         "name": name, "declared": None, "estimated": None, "measured": None, "gpus": 1, "load_seconds": None,
-        "run_seconds": {}, "waiting": 0, "copies": [], "workers": [], "refusals": {}, "failures": {},
+        "run_seconds": {}, "waiting": 0, "copies": [], "in_ram": {}, "workers": [], "refusals": {},
+        "failures": {},
     }  # fmt: skip
 
 
@@ -82,6 +84,9 @@ def _gather(snapshot: Snapshot) -> dict[str, ModelRow]:
             if known["name"] not in rows:
                 rows[known["name"]] = _blank(known["name"])
             _merge(rows[known["name"]], known, hostname)
+        for kept in ram["copies"] if (ram := worker.get("ram")) else ():
+            if kept["model"] in rows and kept["state"] == "kept":
+                rows[kept["model"]]["in_ram"][hostname] = kept["size"]
         for device in worker["devices"]:
             for each in (each for each in device["models"] if each["name"] in rows):
                 rows[each["name"]]["copies"].append(
@@ -96,12 +101,12 @@ def _gather(snapshot: Snapshot) -> dict[str, ModelRow]:
                 rows[failing["model"]]["failures"][hostname] = failing["error"]
     for name in known_names():
         model = get_model(name)
-        if name not in rows and (":" in name) == (model.variants is not None):
+        if name not in rows and (":" in name) == model.takes_variant:
             rows[name] = _blank(name)
             rows[name]["declared"], rows[name]["gpus"] = None if model.auto else model.vram, model.gpus or 1
     for queue in snapshot["queues"]:
-        if queue["model"] in rows:
-            rows[queue["model"]]["waiting"] += queue["depth"]
+        if row := rows.get(queue["model"]) or rows.get(queue["model"].partition(":")[0]):
+            row["waiting"] += queue["depth"]
     return rows
 
 
@@ -158,6 +163,7 @@ def _state(row: ModelRow) -> Cell:
         parts, style = [f"on {counted(len(copies), 'device')}"], "green"
     elif row["failures"] or (row["refusals"] and not row["workers"]):
         parts, style = ["fails to load" if row["failures"] else "can't run"], "red"
+    parts += ["in RAM"] * bool(row["in_ram"])
     parts += ["pinned"] * any(copy["pinned"] for copy in copies)
     parts += [f"{row['waiting']:,} waiting"] * bool(row["waiting"])
     return Cell(", ".join(parts), style)
@@ -174,6 +180,9 @@ def _notes(row: ModelRow, *, every: bool) -> list[str]:
             notes.append(f"{row['name']} {verb} on {where}: {cause.rstrip('.')}.")
     if every:
         notes += [f"{row['name']} is {c['state']} on {c['device']} of {c['worker']}." for c in row["copies"]]
+        notes += [
+            f"{row['name']} takes {format_size(size)} of RAM on {on}." for on, size in row["in_ram"].items()
+        ]
         notes += [
             f"{task} takes {output.seconds(each)} on {row['name']}."
             for task, each in row["run_seconds"].items()

@@ -34,6 +34,13 @@ _CARDS = re.compile(r"(?:(\d+)\s*(?:(?:-|\.\.)\s*(\d+)\s*)?[x*\u00d7])?(.*)", re
 @click.option("--vram", multiple=True, metavar="[MODEL=]SIZE", help="For one model, or all without a figure.")
 @click.option("--load-time", multiple=True, metavar="[MODEL=]TIME", help="Likewise.")
 @click.option(
+    "--upload-time",
+    multiple=True,
+    metavar="[MODEL=]TIME",
+    help="Keep it in RAM: a load from there takes this.",
+)
+@click.option("--ram", metavar="SIZE", help="The budget for models in RAM (no limit).")
+@click.option(
     "--max-wait",
     multiple=True,
     metavar="[LANE=]TIME",
@@ -46,6 +53,8 @@ def simulate(
     gpus: Sequence[str],
     vram: Sequence[str],
     load_time: Sequence[str],
+    upload_time: Sequence[str],
+    ram: str | None,
     max_wait: Sequence[str],
     lanes: str,
     as_json: bool,
@@ -53,7 +62,7 @@ def simulate(
     """Show how long the tasks in TRACE would wait on a set of cards.
 
     TRACE is a CSV file with a row per task, and the columns at_s (when it was sent), model and
-    run_s, and optionally lane, vram and load_s. No app or broker is needed.
+    run_s, and optionally lane, vram, load_s and upload_s. No app or broker is needed.
     """
     known = parse_lanes(lanes, "--lanes")
     fleets = dict(fleet for text in gpus for fleet in _fleets(text))
@@ -65,11 +74,15 @@ def simulate(
         text = trace.read()
     except UnicodeDecodeError:
         raise ConfigurationError(f"{trace.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    tasks = read_trace(text, known, sizes, loads)
+    tasks = read_trace(text, known, sizes, loads, _given(upload_time, parse_duration, "--upload-time"))
+    budget = simulation.Fleet.ram if ram is None else parse_size(ram, "--ram")
     if tasks.warning:
         click.echo(f"Warning: {tasks.warning}", err=True)
 
-    results = [_replay(tasks, known, name, cards) for name, cards in fleets.items()]
+    results = [
+        _replay(tasks, known, name, simulation.Fleet(cards, one_worker=True, ram=budget))
+        for name, cards in fleets.items()
+    ]
     report: dict[str, Any] = {"tasks": len(tasks.requests), "models": len(tasks.models), "fleets": results}
     if max_wait:
         enough = [result["gpus"] for result in results if _meets(result, limits)]
@@ -111,11 +124,9 @@ def _given(values: Sequence[str], parse: Callable[[str, str], float], flag: str)
     return Given(figures, rest)
 
 
-def _replay(trace: Trace, lanes: Lanes, name: str, cards: list[int]) -> dict[str, Any]:
+def _replay(trace: Trace, lanes: Lanes, name: str, fleet: simulation.Fleet) -> dict[str, Any]:
     specs = [LaneSpec(lane.name, lane.starve_after) for lane in lanes.values()]
-    outcome = simulation.simulate(
-        trace.requests, trace.models, specs, simulation.Fleet(cards, one_worker=True)
-    )
+    outcome = simulation.simulate(trace.requests, trace.models, specs, fleet)
     waits = waits_by_lane(trace.requests, outcome, lanes)
     return {
         "gpus": name,

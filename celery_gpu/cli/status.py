@@ -15,7 +15,7 @@ lazy from rich.text import Text
 from ..broker.queues import SILENCE
 from ..errors import BrokerUnavailable, ConfigurationError
 from ..monitoring.activity import describe_crashes
-from ..monitoring.snapshot import DeviceStatus, ModelStatus, Snapshot, WorkerStatus, take_snapshot
+from ..monitoring.snapshot import DeviceStatus, ModelStatus, RamStatus, Snapshot, WorkerStatus, take_snapshot
 from ..units import format_duration, format_size
 from . import output
 from .output import Cell, counted, paint, paragraph, table
@@ -127,6 +127,25 @@ def _worker(worker: WorkerStatus, now: float) -> list[str]:
         lines += paragraph(condition, "red" if worker["state"] == "offline" else "yellow", 2)
     for device in worker["devices"]:
         lines += _device(device, worker["drained"], now)
+    if (ram := worker.get("ram")) and (ram["copies"] or ram["not_kept"]):
+        lines += _ram(ram)
+    return lines
+
+
+def _ram(ram: RamStatus) -> list[str]:
+    copies = sorted(ram["copies"], key=lambda each: (each["state"] == "kept", -each["size"]))
+    used = format_size(sum(each["size"] for each in copies))
+    rows: list[list[str | Cell]] = [
+        [each["model"], format_size(each["size"]) if each["size"] else "-", Cell(each["state"], "dim")]
+        for each in copies[:_MOST_QUEUES]
+    ]
+    lines = [f"  {paint('RAM')}  {used} of {format_size(ram['budget'])}", *table(rows, right=[1], indent=4)]
+    if len(copies) > len(rows):
+        lines += paragraph(
+            f"{counted(len(copies) - len(rows), 'more model')}: see `celery gpu models`.", "dim", 4
+        )
+    for name, reason in list(ram["not_kept"].items())[:_MOST_QUEUES]:
+        lines += paragraph(f"{name} is not kept in RAM: {reason}.", "yellow", 4)
     return lines
 
 

@@ -171,7 +171,9 @@ def _await(goal: Goal, answers: dict[str, Answer], before: dict[str, WorkerStatu
 
 
 def _is(model: str, name: str) -> bool:
-    return ":".join(part.strip() for part in model.lower().split(":", 1)) == name.lower()
+    """With `switch`, a variant's resident has its model's name."""
+    parts = [part.strip() for part in model.lower().split(":", 1)]
+    return name.lower() in (":".join(parts), parts[0])
 
 
 def _count(status: WorkerStatus, model: str, *events: str) -> int:
@@ -206,7 +208,9 @@ def _unloaded(model: str, before: WorkerStatus, now: WorkerStatus) -> Answer | N
     copies = _copies(now, model)
     if not copies:
         return {"ok": f"{model} is not loaded"}
-    old = {each["pid"] for device in before["devices"] for each in device["models"]} - {None}
+    old = {
+        each["pid"] for device in before["devices"] for each in device["models"] if _is(model, each["name"])
+    } - {None}
     pids = {each["pid"] for device in now["devices"] for each in device["models"] if _is(model, each["name"])}
     return None if pids & old else {"ok": f"{copies[0][0]} was unloaded, and is back because tasks want it"}
 

@@ -22,6 +22,7 @@ from ..ledger import Ledger, Reservation
 from ..ledger.nesting import enclosing, holding, on_this_thread
 from ..ledger.wait import Wait
 from ..models.model import GpuModel, find_model, get_model, resolve_model
+from ..models.switching import Switcher
 from ..scheduling import give_way
 from .needs import Need, need_of
 from .reserve import rank_of, runner_devices, settings_of
@@ -63,14 +64,25 @@ _waits: dict[Wait, str] = {}  # and the model that each is for
 _contexts: set[str] = set()  # the devices on which this process has a CUDA context, which it keeps
 _watcher: threading.Thread | None = None
 _adopted = ""
+switcher: Switcher | None = None  # in the runner of a model with `switch`
 
 
 def adopt(name: str, value: Any, *devices: Device) -> None:
     """In a runner: calls reuse its model, and load any other beside it."""
-    global _adopted
-    _adopted, runner_devices[:] = name, devices
-    _loaded[name] = _Loaded(get_model(name), value)
+    global _adopted, switcher
+    _adopted, runner_devices[:], declared = name, devices, get_model(name)
+    _loaded[name] = _Loaded(declared, value)
+    switcher = Switcher(declared, value) if declared.switch else None
     _contexts.update(device.uuid for device in devices if not isinstance(value, Hosted))
+
+
+def disown() -> bool:
+    """Forget the adopted model. Whether no other is loaded beside it."""
+    global _adopted, switcher
+    with _changed:
+        _loaded.pop(_adopted, None)
+        _adopted, switcher = "", None
+        return not _loaded
 
 
 def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +96,13 @@ def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if _adopted and ":" not in name and find_model(name) is find_model(_adopted):
         name = _adopted
     with ExitStack() as using:
-        loaded = using.enter_context(_using(resolve_model(name), task))
+        if switcher and find_model(name) is (own := find_model(_adopted)):
+            # On threads, a switch would strike the other calls, so another variant is loaded beside it.
+            if name not in (_adopted, switcher.name) and own and own.concurrency == 1:
+                using.callback(switcher.select, switcher.name)
+                switcher.select(name)
+            name = _adopted if name == switcher.name else name
+        loaded = using.enter_context(_using(name if name == _adopted else resolve_model(name), task))
         with holding(loaded.reservations):
             result = task.call(loaded.value, args, kwargs)  # no name may keep the model past its unload
         if isinstance(result, Generator):

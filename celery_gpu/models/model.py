@@ -5,15 +5,16 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, cast, overload
+from typing import Any, Literal, Protocol, overload
 
 from ..core.signatures import signature_of
 from ..errors import ConfigurationError, UnknownModel, suggest
 from ..hosting import Traits
 from ..units import Duration, parse_count, parse_duration, parse_size
+from .moving import move
 from .where import Condition, Where, parse_where
 lazy from ..sizing import estimate
 
@@ -50,8 +51,12 @@ class GpuModel[M]:
     traits: Traits = field(repr=False)
     loader: Callable[..., Any] = field(repr=False)
     variants: tuple[str, ...] | Callable[[], Iterable[str]] | None = field(repr=False)
+    to_device: Callable[[Any, str], Any] | None = field(default=None, repr=False)
+    switch: Callable[[Any, str], Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        self.takes_device = self.to_device is None and _takes_device(self)
+        self.in_ram = not self.takes_device or self.traits.read is not None
         self._listed: tuple[float, frozenset[str]] = (-_RELIST_AFTER, frozenset())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,14 +85,37 @@ class GpuModel[M]:
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (self.name,)
 
-    def loaded(self, device: str, variant: str = "") -> AbstractContextManager[M]:
+    @property
+    def takes_variant(self) -> bool:
+        return self.variants is not None and self.switch is None
+
+    def read(self, variant: str = "") -> Any:
+        """What is kept in RAM."""
+        return self.traits.read() if self.traits.read else self.loader(*[variant] * self.takes_variant)
+
+    def moved(self, value: M, device: str) -> M:
+        result: M | None = self.to_device(value, device) if self.to_device else move(value, device)
+        return value if result is None else result
+
+    @contextmanager
+    def loaded(self, device: str, variant: str = "") -> Iterator[M]:
         """The model on `device`; leaving the context runs what follows the loader's `yield`."""
-        args = (device, variant) if self.variants is not None else (device,)
-        made: Any = self.loader(*args)  # judged by what it gives, since a decorator hides what it is
+        # Judged by what it gives, since a decorator hides what it is.
+        made: Any = self.loader(*[device] * self.takes_device, *[variant] * self.takes_variant)
         if inspect.isgenerator(made):
-            return cast("AbstractContextManager[M]", contextmanager(lambda: made)())
-        yields = inspect.isgeneratorfunction(inspect.unwrap(self.loader))
-        return made if yields and isinstance(made, AbstractContextManager) else nullcontext(made)
+            made = contextmanager(lambda steps: steps)(made)
+        elif not (
+            inspect.isgeneratorfunction(inspect.unwrap(self.loader))
+            and isinstance(made, AbstractContextManager)
+        ):
+            made = nullcontext(made)
+        with ExitStack() as cleanup:
+            value = cleanup.enter_context(made)
+            del made  # or it would keep the copy that is in RAM
+            value = value if self.takes_device else self.moved(value, device)
+            if self.switch and variant:
+                self.switch(value, variant)
+            yield value
 
     def list_variants(self, wanted: str = "") -> frozenset[str]:
         """A function's list is kept for a few seconds, but asked again at once if it lacks `wanted`."""
@@ -130,10 +158,15 @@ def gpu_model(
     cpu_fallback: bool | Duration = False,
     where: Where | None = None,
     files: str | os.PathLike[str] | None = None,
+    to_device: Callable[[Any, str], Any] | None = None,
+    switch: Callable[[Any, str], Any] | None = None,
     traits: Traits | None = None,
     **unknown: Any,
 ) -> _Decorator:
-    """Declare a model by its loader, `loader(device)`, or `loader(device, variant)` with `variants`.
+    """Declare a model by its loader. With `variants` and no `switch`, its last argument is the variant.
+
+    `loader()` runs once, and its result is kept in RAM and put on a device by `.to(device)` or `to_device`.
+    `loader(device)` runs at every load.
 
     `vram` is its peak use of each device, without the CUDA context, or "auto". With gpus="auto" it is
     the total, which is divided among the devices.
@@ -172,6 +205,8 @@ def gpu_model(
             traits=traits or Traits(),
             loader=loader,
             variants=variants if variants is None or callable(variants) else _fixed(called, variants),
+            to_device=to_device,
+            switch=switch,
         )
         _check_loader(model)
         earlier = models.get(called.lower())
@@ -273,14 +308,37 @@ def _check_name(
         raise error(f"{name[:120]!r} can't be part of a queue name. {advice}, up to {_LONGEST_NAME} bytes.")
 
 
-def _check_loader(model: GpuModel[Any]) -> None:
-    wanted = ("device", "variant") if model.variants is not None else ("device",)
+def _accepts(function: Callable[..., Any], count: int) -> bool:
     try:
-        signature_of(model.loader).bind(*wanted)
+        signature_of(function).bind(*range(count))
     except TypeError:
-        raise ConfigurationError(
-            f"The loader of the model {model.name!r} must take ({', '.join(wanted)})."
-        ) from None
+        return False
+    except ValueError:  # a built-in without a signature
+        pass
+    return True
+
+
+def _takes_device(model: GpuModel[Any]) -> bool:
+    return _accepts(model.loader, 1 + model.takes_variant)
+
+
+def _check_loader(model: GpuModel[Any]) -> None:
+    of, variant = f"of the model {model.name!r}", ["variant"] * model.takes_variant
+    for option, function, second in (
+        ("to_device", model.to_device, "device"),
+        ("switch", model.switch, "variant"),
+    ):
+        if function is not None and not (callable(function) and _accepts(function, 2)):
+            raise ConfigurationError(f"{option} {of} must be a function that takes (model, {second}).")
+    if model.switch and model.variants is None:
+        raise ConfigurationError(f"switch {of} has nothing to switch between. Give variants= too.")
+    names = list(signature_of(model.loader).parameters) if model.switch or not model.takes_device else []
+    # One argument, under the other's name, is a slip.
+    slip = names[:1] == ["variant"] if model.takes_device else bool(variant) and names[:1] == ["device"]
+    if slip or not (model.takes_device or _accepts(model.loader, len(variant))):
+        either = "" if model.to_device else f" or ({', '.join(['device', *variant])})"
+        why = " With switch=, one load serves every variant." * bool(model.switch)
+        raise ConfigurationError(f"The loader {of} must take ({', '.join(variant)}){either}.{why}")
     if inspect.iscoroutinefunction(model.loader) or inspect.isasyncgenfunction(model.loader):
         raise ConfigurationError(f"The loader of the model {model.name!r} is async. Use a plain `def`.")
 

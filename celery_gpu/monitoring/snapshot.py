@@ -37,7 +37,7 @@ class ModelStatus(TypedDict):
     """A model on a device."""
 
     name: str
-    state: str  # loading, idle, running, evicting or asleep
+    state: str  # loading, idle, running, evicting or asleep; or spare, for a runner that waits for a model
     reserved: int
     pid: int | None
     pinned: bool
@@ -102,6 +102,21 @@ class KnownModel(TypedDict):
     refusal: str | None  # why it can never run on this worker
 
 
+class RamCopyStatus(TypedDict):
+    model: str
+    state: str  # reading or kept
+    size: int  # 0 until its loader has returned
+    read_seconds: float | None
+
+
+class RamStatus(TypedDict):
+    """The models that a worker keeps in the host's RAM."""
+
+    budget: int
+    copies: list[RamCopyStatus]
+    not_kept: dict[str, str]  # why each of these runs its loader at every load
+
+
 class WorkerStatus(TypedDict):
     """Of one that is not answering, a view that polls keeps the last answer, until it is offline."""
 
@@ -115,6 +130,7 @@ class WorkerStatus(TypedDict):
     labels: list[str]
     queues: list[str]
     devices: list[DeviceStatus]
+    ram: RamStatus | None  # None if it can keep none
     models: list[KnownModel]
     waiting: dict[str, str]  # why each queue waits here; of very many queues, the most urgent
     counts: dict[str, int]  # since its start
@@ -230,6 +246,7 @@ def _unknown(hostname: str, queues: list[str]) -> WorkerStatus:
         "labels": [],
         "queues": queues,
         "devices": [],
+        "ram": None,
         "models": [],
         "waiting": {},
         "counts": {},

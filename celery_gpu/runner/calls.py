@@ -34,6 +34,7 @@ from .protocol import Call, End, Failure, Outcome
 logger = logging.getLogger(__name__)
 
 _NO_RESULT: Any = object()
+_switching = threading.Lock()  # calls that run together are all for one variant
 
 
 @dataclass(slots=True, eq=False)
@@ -74,6 +75,9 @@ class Executor:
     def run(self, call: Call) -> None:
         self.begin(call)
         self.finish(call)
+
+    def close(self) -> None:
+        self._model = None
 
     def begin(self, call: Call) -> None:
         self._task, self.ticket, self.started = self._tasks.get(call.task), call.ticket, time.monotonic()
@@ -252,6 +256,9 @@ class Executor:
             self._computing = True
             if self._out_of_time:
                 raise SoftTimeLimitExceeded
+            if switcher := direct.switcher:
+                with _switching:
+                    switcher.select(first.request.get(headers.MODEL))
             if task.gpu.batch_size:
                 return self._call_batch(group)
             return [task.portable(task.function(self._model, *first.args, **first.kwargs), first.request)]

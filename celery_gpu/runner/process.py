@@ -1,22 +1,18 @@
-"""A runner's life: import the app, load one model, run calls, clean up."""
+"""A runner's life: import the app, read or host models, clean up."""
 
 import functools
 import gc
 import logging
 import multiprocessing
 import os
-import select
 import signal
 import socket
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 import billiard
-import psutil
 from celery import platforms
 from celery.app import trace
 from celery.concurrency import prefork
@@ -30,66 +26,36 @@ from ..compat.crashes import send_stacks_to
 from ..compat.full_redis import let_work_through
 from ..compat.results import outlast_outages, watch_reads
 from ..compat.tracer import SplitTracer
-from ..core.torch_memory import torch_memory
 from ..devices import env_for
 from ..errors import ConfigurationError
-from ..hosting import Hosted, Placement, set_placement
-from ..models.model import find_model, get_model
-from . import exits, imports
+from ..hosting import Placement, set_placement
+from ..models.model import find_model
+from . import exits, imports, ram_copy
 from .calls import Executor, undeclared
-from .children import Orphans, exit_if_forked
+from .channel import Channel
+from .children import Orphans
 from .outbox import Outbox
-from .protocol import TICKET, Boot, Call, Failure, Frames, Loaded, LoadFailed, LoadModel, frame
+from .protocol import (
+    Boot,
+    Failure,
+    LoadFailed,
+    LoadModel,
+    ReadModel,
+    Sleep,
+)
 from .release import ImportLog, redeclared
-from .threads import Threads
+from .serving import fail_load, host
 
 logger = logging.getLogger(__name__)
 
 _TEND_EVERY = 1.0
 _CLOCK_TICK = 0.01  # files' times lag by up to this
-_kept: list[Any] = []  # to the end, since an exit frees a model sooner than its destructors would
-
-
-class _Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.inbox: deque[Any] = deque()
-        self.on_order: Callable[[Any], None] | None = None  # for whatever is not a call
-        self.exit_if_forked = functools.partial(exit_if_forked, os.getpid())
-        self.imports = ImportLog(self.send)
-        self._frames = Frames()
-        self._sending = threading.Lock()
-
-    def fill(self) -> None:
-        if not (data := self.socket.recv(1 << 18)):
-            raise EOFError
-        for message in self._frames.feed(data):
-            if self.on_order and not isinstance(message, deque):
-                self.on_order(message)
-            else:
-                self.inbox.append(message)
-
-    def is_wanted(self) -> bool:
-        """Whether a message is waiting."""
-        waiting = select.poll()
-        waiting.register(self.socket, select.POLLIN)
-        return bool(self.inbox or waiting.poll(0))
-
-    def receive(self) -> Any:
-        while not self.inbox:
-            self.fill()
-        return self.inbox.popleft()
-
-    def send(self, message: object) -> None:
-        self.exit_if_forked()
-        with self._sending:
-            self.socket.sendall(frame(message))
 
 
 def main(connection: socket.socket, tickets: int, crashes: int) -> None:
     """Ends when the worker closes the socket. A native crash writes its stacks to `crashes`."""
     send_stacks_to(crashes)
-    channel = _Channel(connection)
+    channel = Channel(connection)
     threading.Thread(target=_tend, args=[Orphans(), channel.imports], name="upkeep", daemon=True).start()
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
         cleanup.callback(exits.finish)
@@ -109,7 +75,7 @@ def _tend(orphans: Orphans, imported: ImportLog) -> None:
             imported.tell()
 
 
-def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
+def _live(channel: Channel, tickets: int, cleanup: ExitStack) -> None:
     boot: Boot = channel.receive()
     os.environ.update(env_for(boot.devices))
     imports.reseed()
@@ -129,43 +95,37 @@ def _live(channel: _Channel, tickets: int, cleanup: ExitStack) -> None:
         channel.send(notice)
     if not channel.is_wanted():  # or it would hold up the load
         channel.imports.tell()
-    order: LoadModel = channel.receive()
+    order: LoadModel | ReadModel = channel.receive()
     channel.imports.loading_since = time.time() - _CLOCK_TICK
     try:
-        for path in order.reservations:
+        for path in order.reservations if isinstance(order, LoadModel) else ():
             ledger.keep_alive(path)
         _become(app, boot.hostname, order.name)
         cleanup.callback(prefork.process_destructor, os.getpid(), 0)
         batched = (task for task in app.tasks.values() if isinstance(task, BatchedTask))
         tracers = {task.name: SplitTracer(task, boot.hostname) for task in batched}
         _pin_again(env_for(boot.devices))
-        set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
-        model, learnt = _load(order.name, boot, cleanup)
+        if not (declared := find_model(order.name)):
+            raise undeclared("model", order.name)
     except BaseException as error:
-        channel.exit_if_forked()
-        exits.send_telemetry()  # now, since the worker kills a runner whose load has failed
-        channel.send(LoadFailed(Failure.of(error)))
+        fail_load(channel, error)
         return
-    outbox, hosted = Outbox(channel.send), isinstance(model, Hosted)
+    if isinstance(order, ReadModel):
+        set_placement(Placement(boot.devices, 0, boot.gpus, boot.settings))
+        ram_copy.read(declared, order.name.partition(":")[2], channel.send, channel.receive)
+        return
+    outbox = Outbox(channel.send)
     watch_reads(app.backend, outbox.tell_waiting)
-    threaded = hosted or get_model(order.name).concurrency > 1
-    used = psutil.Process().memory_info()
-    host_memory = used.rss - getattr(used, "shared", 0)
-    loaded = Loaded(os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted)
-    channel.send(loaded)
-    channel.imports.tell()
-    new_executor = functools.partial(Executor, app, model, outbox, tracers)
-    if threaded:
-        threads = Threads(new_executor, model, outbox, channel.send)
-        threads.start(loaded)
-        cleanup.callback(threads.close)
-        channel.on_order = threads.obey
-        _serve(channel, tickets, threads.run, outbox)
-    else:
-        executor = new_executor()
-        executor.on_return = channel.exit_if_forked
-        signal.signal(signal.SIGUSR1, executor.on_soft_time_limit)
-        _serve(channel, tickets, executor.run, outbox)
+    new_executor = functools.partial(Executor, app, outbox=outbox, tracers=tracers)
+    cleanup.callback(direct.unload_all)  # what its tasks loaded by calling others directly
+    gc.freeze()  # so that dropping a model need not look through the app
+    while leftovers := host(order, boot, channel, tickets, outbox, new_executor, cleanup):
+        if reason := leftovers.describe():
+            logger.info("The runner of %s ends, since %s.", order.name, reason)
+            return
+        channel.send(Sleep())
+        order = cast("LoadModel", channel.receive())
+        _name_process(order.name)
 
 
 def _open_app(boot: Boot) -> Any:
@@ -180,9 +140,13 @@ def _open_app(boot: Boot) -> Any:
     return app
 
 
-def _become(app: Any, hostname: str, model: str) -> None:
+def _name_process(model: str) -> None:
     for process in (multiprocessing.current_process(), billiard.current_process()):
         process.name = f"Runner-{model}"
+
+
+def _become(app: Any, hostname: str, model: str) -> None:
+    _name_process(model)
     prefork.process_initializer(app, hostname)
     # Again, since a worker_process_init handler may have wrapped Celery's tracer, as Sentry's set-up does.
     for task in app.tasks.values():
@@ -209,55 +173,3 @@ def _pin_again(pinned: dict[str, str]) -> None:
             "devices. Set it in the worker's environment instead, or use --gpu-devices."
         )
     os.environ.update({name: pinned[name] for name in changed})
-
-
-def _load(name: str, boot: Boot, cleanup: ExitStack) -> tuple[Any, list[str]]:
-    if not (declared := find_model(name)):
-        raise undeclared("model", name)
-    before = imports.import_settings()
-    context = declared.loaded(boot.devices[0].target, name.partition(":")[2])
-    model = context.__enter__()
-
-    @cleanup.callback
-    def finish() -> None:
-        try:
-            context.__exit__(None, None, None)
-        except Exception:
-            logger.exception("The loader of %s raised after its yield.", name)
-
-    _kept.extend((context, model))
-    direct.adopt(name, model, *boot.devices)
-    cleanup.callback(direct.unload_all)  # what its tasks loaded by calling others directly
-    gc.freeze()
-    return model, imports.common_imports() if imports.import_settings() == before else []
-
-
-def _serve(channel: _Channel, tickets: int, run: Callable[[Call], None], outbox: Outbox) -> None:
-    waiting = select.poll()
-    for source in (tickets, channel.socket):
-        waiting.register(source, select.POLLIN)
-    while not outbox.context_corrupt:
-        try:
-            data = os.read(tickets, TICKET.size)
-        except BlockingIOError:
-            outbox.flush()
-            if any(fd != tickets for fd, _ in waiting.poll()):
-                channel.fill()
-            continue
-        if not data:
-            return
-        run(_find(channel, TICKET.unpack(data)[0]))
-        channel.exit_if_forked()
-    while True:  # the worker ends this runner once it has read the report
-        channel.fill()
-
-
-def _find(channel: _Channel, ticket: int) -> Call:
-    """Earlier calls that are still here were taken back."""
-    while True:
-        calls: deque[Call] = channel.receive()
-        while calls:
-            if (call := calls.popleft()).ticket == ticket:
-                if calls:
-                    channel.inbox.appendleft(calls)
-                return call

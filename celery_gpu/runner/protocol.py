@@ -48,11 +48,44 @@ class LoadModel:
     name: str
     reservations: list[str]
     size: int
+    fd: int = -1  # of its copy in RAM, which travels beside the message
+
+
+@dataclass(frozen=True)
+class ReadModel:
+    """In place of LoadModel: run a loader for a copy in RAM. Answered with Sized or NotKept."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Sized:
+    size: int
+    imports: list[str]
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Answered with Kept or NotKept."""
+
+    fd: int = -1  # to write to
+
+
+@dataclass(frozen=True)
+class Kept:
+    pass
+
+
+@dataclass(frozen=True)
+class NotKept:
+    reason: str
+    detail: str = ""  # which may quote the user's text
+    lasting: bool = True
 
 
 @dataclass(frozen=True)
 class Sleep:
-    """Sent to ask for it, and back once the memory is given up."""
+    """Sent to ask for it, and back once the memory is given up. A plain runner drops its model."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +171,8 @@ class Loaded:
     imports: list[str]  # that a fork server could have done beforehand
     threaded: bool  # its calls run on threads, and are interrupted by message
     hosted: bool
+    reusable: bool = False  # it may be asked to drop its model, and be given another
+    bad_copy: NotKept | None = None  # why it ran the loader, although it was given a copy
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from .decisions import Decision, Evict, Load, Run
 from .scheduler import Scheduler
 from .specs import LaneSpec, ModelSpec, QueueKey
-from .state import Phase, Resident, Schedule
+from .state import Device, Phase, Resident, Schedule
 
 __all__ = [
-    "Decision", "Evict", "LaneSpec", "Load", "ModelSpec", "Phase", "QueueKey", "Resident", "Run", "Schedule",
-    "Scheduler",
+    "Decision", "Device", "Evict", "LaneSpec", "Load", "ModelSpec", "Phase", "QueueKey", "Resident", "Run",
+    "Schedule", "Scheduler",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ def explain(state: State, now: float, only: Container[QueueKey] | None) -> dict[
 
 
 def _why(state: State, queue: Queue, plans: dict[Schedule, Plan | None], now: float) -> str:
-    name, model = queue.key.model, queue.model
+    name, model = queue.model.spec.name, queue.model
     devices, held = state.devices.values(), holders(queue)
     if not devices:
         return f"{name} can't load: this worker has no device."
@@ -40,7 +40,7 @@ def _why(state: State, queue: Queue, plans: dict[Schedule, Plan | None], now: fl
 
 
 def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: float) -> str:
-    name, where = queue.key.model, _title(device)
+    name, where = queue.model.spec.name, _title(device)
     if device.closed:
         return f"{where} takes no work: {device.closed.rstrip('.')}."
     if resident := device.residents.get(name):
@@ -49,7 +49,7 @@ def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: fl
         if running := device.having("running"):
             return f"{name} is resident on {where}, where {_all_doing(running, now)}."
         if plan and resident in plan.room.victims:
-            return f"{name} is resident on {where}, but its memory is held for {plan.queue.key.model}."
+            return f"{name} is resident on {where}, but its memory is held for {plan.queue.model.spec.name}."
         return f"{name} is resident on {where}, and about to run."
     assert isinstance(device, Device)  # any other schedule holds its one resident
     if name in device.barred:
@@ -58,7 +58,7 @@ def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: fl
 
 
 def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now: float) -> str:
-    name, model, where = queue.key.model, queue.model, _title(device)
+    name, model, where = queue.model.spec.name, queue.model, _title(device)
     rank = state.rank(device, queue, now)
     needed = "a device to itself" if model.spec.exclusive else format_size(device.needs(model))
     short = f"{name} needs {needed}, but {where} has {format_size(max(0, device.free))} free"

@@ -30,7 +30,7 @@ class Plan:
         if holders(queue):
             reason = f"another copy, with {reason}"
         key = queue.key if self.claim else None
-        return Load(room.device.name, queue.key.model, room.size, tuple(room.victims), key, reason)
+        return Load(room.device.name, queue.model.spec.name, room.size, tuple(room.victims), key, reason)
 
 
 @dataclass(slots=True)
@@ -92,6 +92,9 @@ def patient_until(state: State, room: Room, queue: Queue, copy: bool, now: float
             if usual.lane < queue.lane or copy:
                 most = math.inf
     waiting = sum([q.depth * q.weight for q in queue.model.queues])
+    # Saving loads up only pays as far as loading on demand would fill the devices' time.
+    loading = sum([state.demand(m, now) * state.load_time(m) for m in state.recent if not m.copies])
+    harm *= min(1.0, loading / (len(state.devices) + len(state.peers))) ** 2
     return min(queue.since + min(most, PATIENCE * harm * away / waiting), quiet)
 
 

@@ -3,12 +3,13 @@
 import heapq
 
 from .eviction import Room, make_room
-from .state import Device, Queue, Rank, Resident, State
+from .state import Device, Queue, Rank, Resident, Schedule, State
 
 HEARING = 0.005  # time enough for another worker to act, if it is going to
 STUCK = 2.0  # a queue unserved for this many load times is copied, whatever its holders say
 FROZEN = 1.0  # and sooner, if they say they are idle
 DISPLACEMENT = 10.0  # how many load times a victim is taken to stay away
+SHARING = 2.0  # a task that starts beside another loses time, and costs the other as much
 RIVALS = 8  # devices compared for one load
 
 
@@ -16,7 +17,7 @@ def holders(queue: Queue) -> list[Resident]:
     return [r for r in queue.model.copies if r.schedule.takes(queue)]
 
 
-def start_delay(state: State, device: Device, queue: Queue, now: float) -> float:
+def start_delay(state: State, device: Schedule, queue: Queue, now: float) -> float:
     """How long other work on `device` would hold up a task from `queue`."""
     delay = 0.0
     for r in device.residents.values():
@@ -48,14 +49,8 @@ def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> 
 
 def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, now: float) -> bool:
     """Whether to leave this load to another device. Not for long: a peer may be dead."""
-    name = queue.key.model
-    others = [
-        device
-        for devices in (state.devices.values(), *state.peers.values())
-        for device in devices
-        if device is not room.device and name not in device.residents and name not in device.barred
-        if device.takes(queue)
-    ]
+    name = queue.model.spec.name
+    others = [device for device in _others(state, room.device, queue) if name not in device.residents]
     if not others:
         return False
     load = state.load_time(queue.model)
@@ -82,15 +77,29 @@ def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, n
 
 
 def runs_better_elsewhere(state: State, resident: Resident, queue: Queue, now: float) -> bool:
-    """Whether to leave this queue, for a moment, to holders with less to compute beside it."""
-    if len(resident.model.copies) < 2 or not (ours := resident.schedule.time_left(now)):
+    """Whether to leave this queue to devices that will be free before starting here has paid off."""
+    if not (state.peers or len(state.devices) > 1) or not resident.takes_turns:
         return False
-    better = [
-        r
-        for r in holders(queue)
-        if r.phase == "idle"
-        and not r.queue
-        and state.admits(r.schedule, queue, now)
-        and r.schedule.time_left(now) < 0.8 * ours
+    if not (delay := start_delay(state, resident.schedule, queue, now)):
+        return False
+    load, name = state.load_time(queue.model), resident.name
+    waits = (
+        _free_in(state, device, now) + (0.0 if name in device.residents else load)
+        for device in _others(state, resident.schedule, queue)
+    )
+    sooner = sum(wait < SHARING * delay for wait in waits)
+    return sooner >= queue.depth and not state.reached(queue.since + delay, now)
+
+
+def _others(state: State, own: Schedule, queue: Queue) -> list[Device]:
+    return [
+        device
+        for devices in (state.devices.values(), *state.peers.values())
+        for device in devices
+        if device is not own and device.takes(queue) and queue.model.spec.name not in device.barred
     ]
-    return len(better) >= queue.depth and not state.reached(queue.since + HEARING, now)
+
+
+def _free_in(state: State, device: Device, now: float) -> float:
+    claims = [r.queue for r in device.residents.values() if r.phase != "running" and r.queue]
+    return device.time_left(now) + sum([state.run_guess(queue) for queue in claims])

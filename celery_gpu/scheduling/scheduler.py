@@ -102,6 +102,17 @@ class Scheduler:
             state.preloads[known] = None
         return known
 
+    def alias(self, name: str, model: str) -> None:
+        """The tasks of queues with this name run on `model`."""
+        self._state.models[name] = self._state.models[model]
+
+    def set_read_time(self, model: str, seconds: float) -> None:
+        """What its next load takes on top of the usual, since it has no copy in RAM."""
+        self._state.models[model].read_time, self._settled = seconds, False
+
+    def demand(self, model: str, now: float) -> float:
+        return self._state.demand(self._state.models[model], now)
+
     def resize(self, resident: Resident, size: int) -> None:
         if resident.size != size:
             resident.size = size
@@ -293,7 +304,7 @@ class Scheduler:
                 return plan.decision(now)
             if best := next_run(state, schedule, load_plan, now):
                 self._chosen = (schedule, *best)
-                return Run(schedule.residents[best[0].key.model], best[0].key)
+                return Run(schedule.residents[best[0].model.spec.name], best[0].key)
             if isinstance(schedule, Device) and not plan and not schedule.closed:
                 quiet.append(schedule)
         for schedule in schedules:

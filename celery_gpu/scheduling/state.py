@@ -48,6 +48,7 @@ class Model:
     copies: list[Resident] = field(default_factory=list)  # on any worker, unless leaving
     wanted_at: float = -math.inf  # the latest arrival
     gap: Mean = field(default_factory=Mean)  # between arrivals
+    read_time: float = 0.0
     aborts: int = 0  # loads that ended early since one last finished
     load_after: float = -math.inf
     unclaimed_load_after: float = -math.inf
@@ -227,7 +228,7 @@ class State:
 
     def load_time(self, model: Model) -> float:
         measured = model.times.load.value or model.family.load.value
-        return measured or max(0.05, model.spec.size * (self.load_pace.value or 1 / GIB))
+        return model.read_time + (measured or max(0.05, model.spec.size * (self.load_pace.value or 1 / GIB)))
 
     def run_time(self, queue: Queue) -> float | None:
         for mean in (queue.run_time, queue.model.times.run, queue.model.family.run):
@@ -237,6 +238,8 @@ class State:
 
     def run_guess(self, queue: Queue) -> float:
         known = self.run_time(queue)
+        if known is not None and queue.model.times.run.samples == 1:  # one run may be unusually short
+            return max(known, self.typical.run.value)
         return self.typical.run.value if known is None else known
 
     @property

@@ -28,6 +28,7 @@ class Request:
 class SimulatedModel:
     spec: ModelSpec
     load: float
+    upload: float | None = None  # the part of that which is left once it is in RAM, if it can be kept there
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Fleet:
     one_worker: bool = False  # one worker drives all the cards, rather than one each
     headroom: int = 512 * MIB
     context: int = 512 * MIB
+    ram: int = 1 << 50  # the budget for copies in RAM
 
 
 @dataclass
@@ -60,8 +62,11 @@ def simulate(
 
 
 def populate(world: World, models: Sequence[SimulatedModel], fleet: Fleet) -> None:
-    world.models = {each.spec.name: declared(each.spec) for each in models}
+    world.models = {each.spec.name: declared(each.spec, in_ram=each.upload is not None) for each in models}
     world.load_seconds = {each.spec.name: each.load for each in models}
+    world.upload_seconds = {each.spec.name: each.upload for each in models if each.upload is not None}
+    if world.upload_seconds:
+        world.add_ram(fleet.ram)
     devices = [
         world.add_device(f"GPU {index}", memory - fleet.headroom, fleet.context)
         for index, memory in enumerate(fleet.cards)
@@ -99,9 +104,10 @@ def replay(world: World, requests: Sequence[Request]) -> Outcome:
     return outcome
 
 
-def declared(spec: ModelSpec) -> GpuModel[Any]:
+def declared(spec: ModelSpec, *, in_ram: bool = False) -> GpuModel[Any]:
     return GpuModel(
         spec.family or spec.name, spec.size, auto=False, gpus=1, keep_alive=spec.keep_alive, pin=spec.pin,
         preload=spec.preload, cache=spec.cache, load_timeout=0, concurrency=1, max_copies=None,
-        cpu_fallback=None, where=(), files="", traits=Traits(), loader=str, variants=None,
+        cpu_fallback=None, where=(), files="", traits=Traits(read=str if in_ram else None),
+        loader=lambda device: None, variants=None,
     )  # fmt: skip

@@ -18,13 +18,13 @@ from .dates import is_date, read_dates
 from .replay import Request, SimulatedModel
 
 REQUIRED = ("at_s", "model", "run_s")
-OPTIONAL = ("lane", "vram", "load_s")
+OPTIONAL = ("lane", "vram", "load_s", "upload_s")
 MAX_TASKS = 1_000_000
 HEADER_WITHIN = 20  # rows
 
 _COLUMNS = {name.replace("_", ""): name for name in (*REQUIRED, *OPTIONAL)}
 _DAY_NUMBERS = (40_000, 60_000)  # as spreadsheets count the days from 2009 to 2064
-_TIMES = ("at_s", "run_s", "load_s")
+_TIMES = ("at_s", "run_s", "load_s", "upload_s")
 _DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|(0|\d{4,}|\d+(\.\d{3})+),\d+")
 _DECIMAL_POINT = re.compile(r"\d+\.(\d{1,2}|\d{4,})|(0|\d{4,}|\d+(,\d{3})+)\.\d+")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,. '\u2019]\d{3})+([.,]\d+)?")
@@ -45,6 +45,9 @@ class Given:
     rest: float | None = None
 
 
+_NONE = Given({})
+
+
 @dataclass(frozen=True)
 class _Row:
     line: int
@@ -57,7 +60,7 @@ class _Row:
         return parse(self.cells[column], where)
 
 
-def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
+def read_trace(text: str, lanes: Lanes, vram: Given, load: Given, upload: Given = _NONE) -> Trace:
     rows = list(_rows(text))
     if not rows:
         raise ConfigurationError("The trace has a header but no tasks. Add one row per task.")
@@ -70,6 +73,7 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
     spellings: dict[str, str] = {}
     sizes: defaultdict[str, list[float]] = defaultdict(list)
     loads: defaultdict[str, list[float]] = defaultdict(list)
+    uploads: defaultdict[str, list[float]] = defaultdict(list)
     tasks = []
     for at, row in zip(arrivals, rows, strict=True):
         name = row.read("model", lambda cell, where: _model(cell, where, spellings))
@@ -83,9 +87,10 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
         tasks.append((at, name, lane, row.read("run_s", seconds)))
         if row.cells.get("vram"):
             sizes[name].append(row.read("vram", parse_size))
-        if row.cells.get("load_s"):
-            loads[name].append(row.read("load_s", seconds))
-    for flag, given in (("--vram", vram), ("--load-time", load)):
+        for column, times in (("load_s", loads), ("upload_s", uploads)):
+            if row.cells.get(column):
+                times[name].append(row.read(column, seconds))
+    for flag, given in (("--vram", vram), ("--load-time", load), ("--upload-time", upload)):
         for name in given.named.keys() - names:
             raise ConfigurationError(
                 f"{flag} names {name!r}, which is not in the trace. {suggest(name, names)}"
@@ -93,7 +98,10 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
     models = []
     for name in sorted(names):
         size = vram.named.get(name, max(sizes[name], default=vram.rest))
-        took = load.named.get(name, statistics.fmean(loads[name]) if loads[name] else load.rest)
+        took, from_ram = (
+            given.named.get(name, statistics.fmean(times[name]) if times[name] else given.rest)
+            for given, times in ((load, loads), (upload, uploads))
+        )
         if size is None:
             raise ConfigurationError(
                 f"The size of {name!r} is unknown. Add a vram column, or pass --vram 8GB."
@@ -102,7 +110,11 @@ def read_trace(text: str, lanes: Lanes, vram: Given, load: Given) -> Trace:
             raise ConfigurationError(
                 f"The load time of {name!r} is unknown. Add a load_s column, or pass --load-time 20s."
             )
-        models.append(SimulatedModel(ModelSpec(name, int(size)), took))
+        if from_ram is not None and from_ram > took:
+            raise ConfigurationError(
+                f"The upload time of {name!r} is longer than its load time, which includes it."
+            )
+        models.append(SimulatedModel(ModelSpec(name, int(size)), took, from_ram))
     first, last = min(arrivals), max(arrivals)
     requests = [Request(at - first, name, lane, run) for at, name, lane, run in sorted(tasks)]
     return Trace(requests, models, _doubt(first, last))

@@ -3,6 +3,7 @@
 import logging
 import math
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from ..runner.release import declarations
 from ..scheduling import LaneSpec
 from .core import events
 from .core.core import Core
-from .core.instructions import Record
+from .core.instructions import Record, RecordRead
 from .core.setup import Setup
 from .driver import Driver
 from .io.connection import Connection
@@ -35,6 +36,7 @@ from .io.lookups import Lookups
 from .io.loop import Loop
 from .io.measurements import MeasurementsFile
 from .io.messages import Messages
+from .io.readers import Readers
 from .io.release import ReleaseWatch
 from .io.reservations import Reservations
 from .io.runners import Runners
@@ -62,7 +64,7 @@ class Engine:
         self._app, self._boot = app, boot
         self._loop = loop = Loop()
         self._file = MeasurementsFile(settings.ledger_dir)
-        ledgers = list(_ledgers(boot))
+        ledgers, ram = list(_ledgers(boot)), _ram_ledger(boot)
         setup = Setup(
             worker.hostname,
             [LaneSpec(lane.name, lane.starve_after) for lane in settings.lanes.values()],
@@ -73,6 +75,7 @@ class Engine:
             logger,
             self._file.read(app.main or ""),
             frozenset(settings.labels),
+            ram=(ram.device, ram.budget) if ram else None,
             tag=self.tag,
             tasks=_task_labels(app),
             unknown_task_wait=settings.unknown_task_wait,
@@ -93,11 +96,13 @@ class Engine:
         self._tasks = Tasks(
             worker, self._threads, broker, self._messages, self.recorder.attempt, driver.report
         )
-        self._reservations = Reservations(ledgers, loop.later, host_memory_available, driver.report)
+        self._reservations = Reservations(
+            [*ledgers, *filter(None, [ram])], loop.later, host_memory_available, driver.report
+        )
         lookups = Lookups(Threads(app, loop), driver.report)
         for part in (self._connection, self._messages, self._tasks, self._reservations, lookups):
             driver.handlers |= part.handlers
-        driver.handlers[Record] = self.recorder.record
+        driver.handlers |= {Record: self.recorder.record, RecordRead: self.recorder.record_read}
         with lookups.at_once():  # the banner shows what they find
             driver.report(events.Refresh())
             driver.settle()
@@ -121,9 +126,10 @@ class Engine:
                 for each in models.values()
             }
         )
-        driver.handlers |= Runners(
+        readers = Readers(self._launcher, driver.report)
+        driver.handlers |= readers.handlers | Runners(
             self._loop, self._launcher, release, self._reservations.path, self._tasks.receive,
-            driver.report, measure_rss=setup.max_memory_per_child < math.inf,
+            driver.report, measure_rss=setup.max_memory_per_child < math.inf, files=readers.files,
         ).handlers  # fmt: skip
         release.start()
         self._thread.start()
@@ -261,6 +267,17 @@ def _ledgers(boot: Boot) -> Iterator[Ledger]:
     needs_cpu = any(each.cpu_fallback is not None or each.traits.remote for each in models.values())
     if needs_cpu and all(each.is_gpu for each in boot.devices):
         yield Ledger(folder, cpu_beside(boot.devices), ram)
+
+
+def _ram_ledger(boot: Boot) -> Ledger | None:
+    """Where a GPU's memory is the host's RAM, a copy there would only take its room."""
+    if sys.platform != "linux" or any(each.unified for each in boot.devices):
+        return None
+    if not any(each.in_ram for each in models.values()):
+        return None
+    host = cpu_beside(())
+    ram = replace(host, uuid=host.uuid.replace("CPU", "RAM", 1), label="RAM")
+    return Ledger(boot.settings.ledger_dir, ram, boot.settings.ram_budget)
 
 
 def _is_set(flag: object) -> bool:

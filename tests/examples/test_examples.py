@@ -167,4 +167,4 @@ def test_fine_tunes_saved_after_the_worker_started_each_give_their_own_answer(ex
         "I love my puppy: happy animals",
         "I hate this train: angry transport",
     ]
-    assert {"classifier:mood", "classifier:topic"} <= set(example.loads())
+    assert example.loads().count("classifier") == 1

@@ -16,6 +16,7 @@ REHEARSAL = bool(os.environ.get("GPU_TESTS_REHEARSAL"))
 CARD_MIB = int(os.environ.get("GPU_TESTS_CARD_MIB", 1024))
 SCRATCH_MIB = 8 if REHEARSAL else 512  # for activations, and the libraries' kernels and workspaces
 WIDTH = 512  # a layer is 1 MiB
+KEPT_MIB = min(4096, CARD_MIB // 4)
 MIXED = {  # twice the card in all
     f"{kind}{number}": share
     for number, (kind, share) in enumerate(
@@ -97,6 +98,43 @@ for model_name, model_share in MIXED.items():
 declare("small", 0)
 declare("large", 0.7)
 declare("brief", 0.35, keep_alive=3)
+
+
+class Kept:
+    """A model that is read into RAM, with an `answer` like `Model`'s."""
+
+    def __init__(self, name):
+        self.name, self.layers = (
+            name,
+            random_layer(name).expand(2 if REHEARSAL else KEPT_MIB, -1, -1).contiguous(),
+        )
+
+    def to(self, device):
+        self.memory = REHEARSAL and allocate(f"{mib(0.3)}MiB")
+        self.layers = self.layers.to(device)
+        return self
+
+    answer = Model.answer
+
+
+for model_name in ("linear-kept", "attention-kept"):  # each is declared too large to fit beside the other
+    gpu_model(name=model_name, vram=f"{mib(0.6)}MiB")(lambda *, name=model_name: Kept(name))
+
+
+@gpu_task(name="bare_upload", model="small")
+def bare_upload(model):
+    import torch
+
+    kept, started = Kept("linear-kept").layers, time.perf_counter()
+    kept.to(model.device, copy=True)
+    if not REHEARSAL:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+@gpu_task(name="started_at", model="small")
+def started_at(model):
+    return time.time()
 
 
 @gpu_task(name="answer", model="small")

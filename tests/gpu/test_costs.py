@@ -1,11 +1,14 @@
 """These report what things cost on this card. No time is asserted."""
 
 import json
+import statistics
 import subprocess
 import sys
 import time
 
 import pytest
+
+import celery_gpu
 
 
 def test_the_cost_of_a_context_is_reported(card, report):
@@ -36,3 +39,20 @@ def test_the_cost_of_a_runners_start_is_reported(start, card, report, preload):
     settings = f"gpu_preload_imports=[{preload!r}]" if preload else "default settings"
     report(f"A runner's start with {settings}", lines)
     assert len(runners) == 4
+
+
+def test_the_cost_of_a_swap_from_ram_is_reported(start, report):
+    tasks, swaps = start().tasks, []
+    bare = min(tasks.bare_upload.delay().get(40) for _ in range(3))
+    for model in ("linear-kept", "attention-kept") * 4:
+        sent = time.time()
+        swaps.append(tasks.started_at.apply_async(model=model).get(40) - sent)
+    usual = statistics.median(swaps[2:])
+    lines = [
+        f"{bare:6.3f} s for a bare .to(device)",
+        f"{usual:6.3f} s from sending to the start: {usual / bare:.2f}x",
+    ]
+    report(
+        "A swap between two models in RAM", [*lines, f"{swaps[0]:6.3f} s the first time, with its reading"]
+    )
+    assert len(celery_gpu.status(tasks.answer.app, 10)["workers"][0]["ram"]["copies"]) == 2

@@ -147,3 +147,16 @@ def test_nothing_holds_memory_after_the_worker_is_killed(start, card, tmp_path):
     worker.kill()
     card.wait_until_empty()
     wait_until(lambda: not worker.descendants(), 10, "the worker's processes to end")
+
+
+def test_a_reused_runner_gives_its_models_memory_back_and_answers_rightly(start, card, errors, report):
+    setup, pids, used = start(), set(), []
+    tasks = setup.tasks
+    for seed, model in enumerate(("linear-kept", "attention-kept") * 3):
+        answer = tasks.answer.apply_async([seed], model=model).get(TIMEOUT)
+        assert answer["values"] == expected(tasks, model, seed)
+        pids.add(answer["pid"])
+        used.append(card.used_mib)
+    report("MiB in use after each swap in one runner", [" ".join(map(str, used))])
+    assert (len(pids), errors.read_text()) == (1, "")
+    assert used[-1] <= used[1] + 64

@@ -41,7 +41,7 @@ class Availability:
             return entry.refusals[device]
         if device in self._catalog.devices_for(entry) and self._peers.has_max_copies(entry):
             return f"its max_copies of {entry.model.max_copies} is reached"
-        return entry.deferred or entry.awaits
+        return entry.deferred or entry.awaits or entry.unread
 
     def obstacle(self, entry: ModelEntry, device: DeviceState) -> str:
         return self.closed(device)[0] or self.refusal(entry, device)

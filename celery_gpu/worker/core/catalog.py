@@ -30,6 +30,8 @@ class Catalog:
         self, out: Outbox, setup: Setup, scheduler: Scheduler, devices: Sequence[DeviceState]
     ) -> None:
         self.entries: dict[str, ModelEntry] = {}
+        self.alone = setup.alone
+        self._named: dict[str, ModelEntry] = {}
         self.measuring: dict[ModelEntry, None] = {}
         self.asked_for: dict[ModelEntry, None] = {}
         self.in_line: dict[str, None] = {}  # the names of those that the scheduler alone can't always load
@@ -46,9 +48,14 @@ class Catalog:
 
     def get(self, name: str) -> ModelEntry | None:
         """None for a model that this worker doesn't have. Its tasks are left to one that does."""
-        if name not in self.entries and (model := self._setup.find_model(name)):
+        if name not in self._named and (model := self._setup.find_model(name)):
             served = any(self._setup.selection.serves(lane.name, name) for lane in self._setup.lanes)
-            entry = self.entries[name] = ModelEntry(
+            if model.switch and name != model.name and (base := self.get(model.name)):
+                self._named[name] = base
+                base.names.append(name)
+                self._scheduler.alias(name, base.name)
+                return base
+            entry = self.entries[name] = self._named[name] = ModelEntry(
                 name, model, model.vram, model.gpus or 1, model.concurrency, model.pin, preload=False
             )
             entry.preload = model.preload and served and not entry.is_family
@@ -60,7 +67,11 @@ class Catalog:
                 known = self.known(entry)
                 if entry.takes_turns:
                     self._scheduler.recall(name, known.load, max(known.runs.values(), default=0))
-        return self.entries.get(name)
+        return self._named.get(name)
+
+    def of(self, key: QueueKey) -> ModelEntry | None:
+        """The model that runs a queue's tasks. With `switch`, that is one for all of its variants."""
+        return self._named.get(key.model)
 
     def change(self, entry: ModelEntry, **changes: Any) -> None:
         vars(entry).update(changes)
@@ -77,6 +88,10 @@ class Catalog:
         """Where it may be loaded has to be worked out again."""
         self._changed[entry] = None
         self.changes += 1
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
 
     def take_changed(self) -> list[ModelEntry]:
         changed, self._changed = self._changed, {}

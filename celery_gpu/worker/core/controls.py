@@ -12,6 +12,7 @@ from .instructions import SetBudget
 from .line import Line
 from .outbox import Outbox
 from .queues import Queues
+from .ram import RamCopies
 from .readings import Readings
 from .resident import Resident
 from .residents import Residents
@@ -23,11 +24,11 @@ _UNLOADED = "an operator unloaded it"
 class Controls:
     def __init__(
         self, out: Outbox, scheduler: Scheduler, catalog: Catalog, queues: Queues, residents: Residents,
-        readings: Readings, availability: Availability, calls: Calls, line: Line,
+        readings: Readings, availability: Availability, calls: Calls, line: Line, ram: RamCopies,
     ) -> None:  # fmt: skip
         self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
         self._residents, self._readings, self._availability = residents, readings, availability
-        self._calls, self._line = calls, line
+        self._calls, self._line, self._ram = calls, line, ram
         self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
         self._told_to_drain = False
         self.outdated = ""  # why it has drained itself, in full sentences
@@ -52,9 +53,11 @@ class Controls:
         if entry.pin:
             raise ConfigurationError(f"{entry.name} is pinned. Unpin it first.")
         self._catalog.change(entry, asked_for=False, preload=False)
+        had_copy = entry in self._ram.copies
+        self._ram.forget(entry)
         busy = self._retire(self._residents.of(entry), _UNLOADED)
         if busy is None:
-            return f"{entry.name} is not loaded"
+            return f"{entry.name} is not loaded" + ", and its copy in RAM is dropped" * had_copy
         wanted = any(map(self._queues.available, self._queues.of(entry.name)))
         return (
             f"unloading {entry.name}"
@@ -97,10 +100,14 @@ class Controls:
                 self._resume()
 
     def _drain(self) -> str:
-        self._before_drain += [*(each.entry for each in self._residents), *self._catalog.asked_for]
+        self._before_drain += [
+            *(each.entry for each in self._residents if not each.is_spare),
+            *self._catalog.asked_for,
+        ]
         for entry in list(self._catalog.asked_for):
             self._catalog.change(entry, asked_for=False)
         self._queues.drain(True)
+        self._ram.forget()
         self._line.leave()
         busy = self._retire(list(self._residents), _DRAINING)
         return "drained" if busy is None else "draining" + ": running tasks will finish first" * busy
@@ -138,8 +145,9 @@ class Controls:
         return ", ".join(f"{each.label} has a budget of {format_size(each.budget)}" for each in chosen)
 
     def _entry(self, name: str) -> ModelEntry:
-        self._catalog.get(name)
-        return self._catalog.entries[name]
+        entry = self._catalog.get(name)
+        assert entry
+        return entry
 
     def _obstacle(self, entry: ModelEntry) -> str:
         """What no eviction would clear."""
@@ -155,7 +163,11 @@ class Controls:
                     f"it needs {format_size(size)}, and the pinned models on {device.label} ({names}) "
                     f"leave {format_size(max(0, left))}"
                 )
-            return "" if (reason := self._availability.refusal(entry, device)) == entry.awaits else reason
+            return (
+                ""
+                if (reason := self._availability.refusal(entry, device)) in (entry.awaits, entry.unread)
+                else reason
+            )
 
         reasons = [on(device) for device in self._catalog.devices_for(entry)]
         return next(filter(None, reasons), "") if reasons.count("") < entry.count else ""

@@ -24,6 +24,7 @@ from .outbox import Outbox
 from .peaks import Peaks
 from .peers import Peers
 from .queues import Queues
+from .ram import RamCopies
 from .readings import Readings
 from .recovery import Recovery
 from .reports import Reports
@@ -63,6 +64,16 @@ class Core:
         self._unknown_tasks = UnknownTasks(out, setup, queues, peers)
         self.availability = availability = Availability(out, scheduler, catalog, queues, residents, peers)
         fallback = Fallback(out, scheduler, catalog, queues, residents, availability, paces)
+        self.ram = ram = RamCopies(
+            out,
+            setup.ram and DeviceState(*setup.ram, None),
+            scheduler,
+            catalog,
+            queues,
+            residents,
+            readings,
+            peers,
+        )
         limits = Limits(out, catalog, paces)
         self._peaks = peaks = Peaks(out, catalog, queues, residents, readings, limits)
         self.shortages = shortages = Shortages(out, catalog, residents, readings, evictions, limits)
@@ -74,7 +85,7 @@ class Core:
         self._failures = LoadFailures(out, setup.max_crashes, catalog, queues, peers, availability, evictions)
         self.loads = loads = Loads(
             out, setup.max_tasks_per_child, scheduler, catalog, queues, residents, readings, evictions, peers,
-            peaks, fallback, shortages, self._failures,
+            peaks, fallback, shortages, self._failures, ram,
         )  # fmt: skip
         self._reports = Reports(
             out, setup.max_memory_per_child, scheduler, catalog, residents, evictions, availability, paces,
@@ -85,10 +96,11 @@ class Core:
         )
         self._waiters = Waiters(out, scheduler, queues, residents, evictions, self.runs)
         self.controls = Controls(
-            out, scheduler, catalog, queues, residents, readings, availability, calls, line
+            out, scheduler, catalog, queues, residents, readings, availability, calls, line, ram
         )
         for name in setup.names:
-            catalog.get(name)
+            if (entry := catalog.get(name)) and entry.preload:
+                ram.is_ready(entry)
         readings.read(catalog.devices)
         if not setup.alone:
             out.later(_WATCH_EVERY, self._watch)
@@ -113,6 +125,8 @@ class Core:
                 self.residents.note(resident, pid=pid)
             case events.RunnerEnded():
                 self._reports.ended(event, hurry=self.stopping)
+            case events.ReaderSaid(copy, message):
+                self.ram.said(copy, message)
             case events.Terminate():
                 self._calls.terminate(*event)
             case events.Connected():
@@ -136,10 +150,12 @@ class Core:
                 self.controls.outdate(reason)
             case events.Restart(tasks):
                 self.queues.add_tasks(tasks)
+                self.ram.forget()
                 for resident in self.residents:
                     self._calls.retire(resident, "the pool is restarting")
             case events.Stop(abort):
                 self.stopping = True
+                self.ram.forget()
                 self._line.leave()
                 for resident in self.residents if abort else ():
                     self._evictions.evict(resident, "the worker is stopping", Abort.BLAMELESS)
@@ -164,7 +180,7 @@ class Core:
         """Why each of these queues, which this worker serves, has to wait here."""
         queues, catalog, found = self.queues, self.catalog, self.scheduler.explain(self.now, only)
         for key in (each for each in queues.depths if each in only):
-            if not (entry := catalog.entries.get(key.model)):
+            if not (entry := catalog.of(key)):
                 found[key] = f"This worker has no model {key.model}."
             elif refusal := catalog.refusal(entry):
                 found[key] = f"{key.model} can never run on this worker: {refusal}."
@@ -204,10 +220,12 @@ class Core:
     def _work(self) -> float:
         """Stops at the first instruction, since its answer changes what is best. Returns when to go on."""
         out, scheduler = self._out, self.scheduler
-        for step in (self.runs.feed, self._failures.fail_backlog):
+        for step in (self.runs.feed, self._failures.fail_backlog, self.ram.poll):
             step()
             if out.instructions:
                 return out.now
+        if self.catalog.has_changes:
+            self.availability.tell_scheduler()
         for _ in range(_DECISIONS):
             match scheduler.decide(out.now):
                 case Run(resident, queue):
@@ -218,9 +236,11 @@ class Core:
                     self._load(load)
                 case None:
                     self._line.poll()
+                    self.ram.poll()
                     self.availability.tell_scheduler()
                     wake_at = scheduler.wake_at(out.now)
                     return min(math.inf if wake_at is None else wake_at, self._line.due_at)
+            self.ram.poll()
             if out.instructions:
                 break
             self.availability.tell_scheduler()
@@ -263,7 +283,7 @@ class Core:
                     format_duration(spent), call.resident.where, format_duration(pace.typical or 0),
                 )  # fmt: skip
         for key in self.queues.depths:
-            if (entry := self.catalog.entries.get(key.model)) and entry.found.missing:
+            if (entry := self.catalog.of(key)) and entry.found.missing:
                 self.catalog.refresh(entry)
         self.paces.remember()
         # For senders: the time on a device that each waiting task stands for.

@@ -41,6 +41,7 @@ class ModelEntry:
     concurrency: int  # lowered if that many tasks run out of memory together
     pin: bool
     preload: bool
+    names: list[str] = field(default_factory=list)  # of the variants that it serves through `switch`
     stated: int = 0  # declared or estimated, like `size`
     least: int = 0  # that, or what its load alone has taken
     learned: int = 0  # what its tasks have needed. It gets as much of this as its devices can give
@@ -52,6 +53,7 @@ class ModelEntry:
     found: Found = field(default_factory=Found)
     found_at: float = -math.inf
     awaits: str = ""  # what is being looked up or fetched, which no load may begin without
+    unread: str = ""  # the same, for its copy in RAM
     refreshing: bool = False
     retried: bool = False  # `found` is an error, and has been checked again since a load last failed by it
     fetched: bool = False
@@ -66,11 +68,14 @@ class ModelEntry:
     @property
     def is_family(self) -> bool:
         """It only names a set of variants, each of which has its own files and is loaded by itself."""
-        return self.model.variants is not None and not self.variant
+        return self.model.takes_variant and not self.variant
 
     @property
     def slow_to_look_up(self) -> bool:
-        return bool(callable(self.model.variants) or self.model.files or self.model.traits.estimate)
+        model = self.model
+        return bool(
+            (model.takes_variant and callable(model.variants)) or model.files or model.traits.estimate
+        )
 
     @property
     def takes_turns(self) -> bool:

@@ -8,6 +8,7 @@ from ...hosting import Health
 from ...runner.protocol import Loaded, LoadFailed, Report, Sleep
 from .instructions import Question
 from .job import Job
+from .ram_copy import RamCopy
 from .resident import Resident
 
 
@@ -51,6 +52,11 @@ class RunnerEnded(NamedTuple):
     gone: bool = True  # False for one that was killed but is stuck in the driver; it is reported again
 
 
+class ReaderSaid(NamedTuple):
+    copy: RamCopy
+    message: Any  # Sized, Kept or NotKept
+
+
 class Terminate(NamedTuple):
     job: Job
     signal: int
@@ -80,6 +86,6 @@ class Stop(NamedTuple):
 
 type Event = (
     Answer | Changes | Connected | Disconnected | Upkeep | Refresh | RunnerStarted | RunnerSaid | RunnerEnded
-    | Terminate | Select | Restart | Outdated | Stop
+    | ReaderSaid | Terminate | Select | Restart | Outdated | Stop
 )  # fmt: skip
 type Reporter = Callable[[Event], None]

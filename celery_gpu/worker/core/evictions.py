@@ -13,6 +13,9 @@ from .residents import Residents
 _RETURN_SECONDS = 5.0  # a driver can show freed memory late
 _RETURN_SLACK = 32 * MIB
 _SLEEP_SECONDS = 120.0
+_DROP_SECONDS = 10.0
+_DROP_SHOWS_WITHIN = 0.25
+_SPARE_SECONDS = 60.0  # how long a runner waits for another model
 
 
 class Evictions:
@@ -27,7 +30,10 @@ class Evictions:
         out, phase, ready = self._out, resident.phase, resident.ready
         if phase in ("evicting", "gone"):
             return
-        out.log.info("Evicting %s from %s: %s", resident.name, resident.where, reason)
+        if resident.is_spare:
+            out.log.info("Ending an idle runner on %s: %s", resident.where, reason)
+        else:
+            out.log.info("Evicting %s from %s: %s", resident.name, resident.where, reason)
         if ready:
             out.give(Record("evicted", resident, reason))
         elif phase == "loading" and resident.has_runner and not for_good:
@@ -40,9 +46,9 @@ class Evictions:
             resident.abort = abort or Abort.PREEMPTED
             out.give(Signal(resident, "kill"))
         else:
-            self._postponed[resident] = (
-                ready and resident.entry.model.traits.sleeps and not (abort or for_good)
-            )
+            may_sleep = resident.entry.model.traits.sleeps or resident.reusable
+            self._postponed[resident] = ready and may_sleep and not (abort or for_good)
+            resident.dropping = resident.reusable and self._postponed[resident]
             self.resume()
 
     def resume(self) -> None:
@@ -53,23 +59,51 @@ class Evictions:
             self._out.give(Tell(resident, Sleep()) if sleeps else Signal(resident, "stop"))
             if sleeps:
                 kill = functools.partial(self._out.give, Signal(resident, "kill"))
-                resident.timer = self._out.later(_SLEEP_SECONDS, kill)
+                resident.timer = self._out.later(_DROP_SECONDS if resident.reusable else _SLEEP_SECONDS, kill)
 
     def fell_asleep(self, resident: Resident) -> None:
-        """A server that is slow to start keeps its process, and a little memory."""
+        """It keeps its process and a little memory: a server that is slow to start, or a spare runner."""
+        deadline = self._out.now + _DROP_SHOWS_WITHIN
 
-        def settle() -> None:
+        def check(pause: float) -> None:
+            self._residents.note(resident, held=0)
+            self._readings.read(resident.devices, lambda: settle(pause))
+
+        def settle(pause: float) -> None:
             if not resident.has_runner:
                 return
-            if any(device.unreadable for device in resident.devices):
+            held, unreadable = (
+                self._readings.settle(resident),
+                any(each.unreadable for each in resident.devices),
+            )
+            usage = resident.device.usage
+            if resident.reusable and resident.shares[resident.device].id not in usage.measured:
+                held = max(
+                    held, usage.foreign - resident.foreign_at_load
+                )  # what its tasks kept looks foreign
+            # Libraries' kernels can double a context.
+            too_much = resident.reusable and held > min(2 * resident.device.device.context, resident.reserved)
+            if too_much and not unreadable and self._out.now < deadline:
+                self._out.later(pause, lambda: check(2 * pause))
+            elif too_much or unreadable:
+                self._out.log.info(
+                    "The runner of %s still holds %s, so it ends.", resident.name, format_size(held)
+                )
+                resident.dropping = False
                 self._out.give(Signal(resident, "stop"))
-                return
-            self._residents.resize(resident, self._readings.settle(resident))
-            self._residents.move(resident, "asleep")
-            self._readings.read(resident.devices)
+            else:
+                resident.dropping = False
+                self._residents.resize(resident, held)
+                self._residents.move(resident, "asleep")
+                if resident.reusable:
+                    self._residents.note(resident, label="an idle runner", pinned=False, evictable=True)
+                    resident.timer = self._out.later(
+                        _SPARE_SECONDS, lambda: self.evict(resident, "no model came")
+                    )
+                else:
+                    self._readings.read(resident.devices)
 
-        self._residents.note(resident, held=0)
-        self._readings.read(resident.devices, settle)
+        check(0.002)
 
     def runner_gone(self, resident: Resident, *, hurry: bool) -> None:
         """Its shares stand until the driver agrees that the memory is back."""
@@ -94,7 +128,7 @@ class Evictions:
         def check(pause: float) -> None:
             self._readings.read(resident.devices, lambda: confirm(pause))
 
-        resident.has_runner = False
+        resident.has_runner = resident.dropping = False
         resident.timer.cancel()
         self._postponed.pop(resident, None)
         self._residents.note(resident, pid=0, held=0)

@@ -9,6 +9,7 @@ from ...runner.protocol import Failure, Interrupt, Sleep
 from ...scheduling import QueueKey
 from .entry import Found, ModelEntry
 from .job import Job
+from .ram_copy import RamCopy
 from .resident import PendingCall, Resident, Share
 
 
@@ -118,6 +119,7 @@ class StartLoad(Instruction):
     resident: Resident
     exact_name: str
     sleeper: Resident | None  # whose runner it takes over
+    copy: RamCopy | None
 
 
 class Withdrawn(Exception):
@@ -150,6 +152,30 @@ class Signal(Instruction):
 class LearnImports(Instruction):
     family: str
     imports: list[str]
+
+
+# Copies in RAM
+
+
+class StartRead(Instruction):
+    copy: RamCopy
+    exact_name: str
+
+
+class KeepCopy(Instruction):
+    copy: RamCopy
+
+
+class DropCopy(Instruction):
+    """Also ends its reader."""
+
+    copy: RamCopy
+
+
+class RecordRead(Instruction):
+    entry: ModelEntry
+    size: int
+    seconds: float
 
 
 # Devices and the ledger

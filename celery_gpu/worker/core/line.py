@@ -98,7 +98,7 @@ class Line:
     def _wanted(self, keys: list[QueueKey], shared: bool) -> dict[tuple[ModelEntry, bool], QueueKey | None]:
         catalog, wanted = self._catalog, dict[tuple[ModelEntry, bool], QueueKey | None]()
         for key in keys:
-            if not (entry := catalog.entries.get(key.model)):
+            if not (entry := catalog.of(key)):
                 continue
             on_cpu = any(each.fallback for each in self._residents.of(entry))
             if not on_cpu and self._fallback.is_due(entry, key):

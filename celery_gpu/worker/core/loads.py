@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...errors import LoadTimeout
 from ...runner.protocol import Failure, Loaded
-from ...scheduling import QueueKey, Schedule, Scheduler
+from ...scheduling import Device, QueueKey, Schedule, Scheduler
 from ...units import format_duration, format_size
 from .catalog import Catalog
 from .device import DeviceState
@@ -19,6 +19,7 @@ from .outbox import Outbox
 from .peaks import Peaks
 from .peers import Peers
 from .queues import Queues
+from .ram import RamCopies
 from .readings import Readings
 from .resident import Resident, Share
 from .residents import Residents
@@ -32,7 +33,7 @@ class Loads:
     def __init__(
         self, out: Outbox, max_tasks: float, scheduler: Scheduler, catalog: Catalog, queues: Queues,
         residents: Residents, readings: Readings, evictions: Evictions, peers: Peers, peaks: Peaks,
-        fallback: Fallback, shortages: Shortages, failures: LoadFailures,
+        fallback: Fallback, shortages: Shortages, failures: LoadFailures, ram: RamCopies,
     ) -> None:  # fmt: skip
         self._out, self._max_tasks, self._scheduler, self._catalog = out, max_tasks, scheduler, catalog
         self._queues, self._residents, self._readings, self._evictions = (
@@ -43,6 +44,7 @@ class Loads:
         )
         self._peers, self._peaks, self._fallback = peers, peaks, fallback
         self._shortages, self._failures = shortages, failures
+        self._ram = ram
         self._tried: dict[Resident, int] = {}  # the table's version when each last asked for its memory
 
     def begin(
@@ -86,7 +88,8 @@ class Loads:
         resident = self._new(entry, devices, size)
         self._residents.hold(resident, shares or {})
         is_there = entry.name in resident.schedule.residents  # if its turn in the line came late
-        if not is_there and self._catalog.is_prepared(entry) and not self._peers.leaves_to_others(entry, key):
+        prepared = not is_there and self._catalog.is_prepared(entry)
+        if prepared and not self._peers.leaves_to_others(entry, key) and self._ram.is_ready(entry):
             self._out.ask(RegisterLoad(entry.name), registered)
         else:
             self._residents.release(resident)
@@ -123,31 +126,74 @@ class Loads:
                 each.phase == "evicting" or (each.phase == "loading" and each.has_runner) for each in others
             ):
                 continue
+            if self._tried.get(resident) == _RESERVING or not self._choose_sleeper(resident):
+                continue
             if resident.shares:
                 self._start(resident)
-            elif self._tried.get(resident) not in (_RESERVING, residents.version):
+            elif self._tried.get(resident) != residents.version and not self._awaits_eviction(resident):
                 self._tried[resident] = _RESERVING
                 rank = self._queues.rank(resident.claimed.key if resident.claimed else None)
-                question = Reserve(resident.device.label, resident.reserved, resident.name, rank)
+                size = max(0, resident.reserved - (resident.sleeper.reserved if resident.sleeper else 0))
+                question = Reserve(resident.device.label, size, resident.name, rank)
                 self._out.ask(question, functools.partial(self._reserved, resident, residents.version))
         if self._tried:
             self._tried = {each: tried for each, tried in self._tried.items() if each.phase == "loading"}
 
+    def _choose_sleeper(self, resident: Resident) -> bool:
+        """Find a runner to take over. False if there is none yet, but one is dropping its model."""
+        here = self._residents.on(resident.device)
+        taken = {each.sleeper for each in self._residents.having("loading") if each is not resident}
+        reuses = self._ram.of(resident.entry) and not resident.exclusive
+        fitting = (
+            each
+            for each in here
+            if each.phase == "asleep" and each not in taken and each.devices == resident.devices
+            if (reuses if each.reusable else each.entry is resident.entry)
+        )
+        resident.sleeper = next(fitting, None)
+        return bool(resident.sleeper or not reuses or not any(each.dropping for each in here))
+
+    def _awaits_eviction(self, resident: Resident) -> bool:
+        schedule = resident.schedule
+        return isinstance(schedule, Device) and schedule.free < 0 and bool(schedule.having("evicting"))
+
     def _reserved(self, resident: Resident, version: int, share: Share | str) -> None:
         self._tried[resident] = version
         evicting = any(each.phase == "evicting" for each in self._residents.on(resident.device))
-        if resident.phase != "loading":
+        sleeper, here = resident.sleeper, self._residents.on(resident.device)
+        spares = [each for each in here if each.is_spare and each is not sleeper]
+        if resident.phase != "loading" or (sleeper and sleeper.phase != "asleep"):
             if isinstance(share, Share):
                 self._out.give(Release(share.id))
         elif isinstance(share, Share):
             self._residents.hold(resident, {resident.device: share})
+            if sleeper and self._residents.quiet_start(resident.devices):
+                self._residents.release(resident)  # it is too small without the sleeper's, which may go
+                del self._tried[resident]
+            elif sleeper:
+                self._start(resident)
         elif share:
             self._out.log.error("%s can't be loaded. %s", resident.name, share)
             self._evictions.evict(resident, "the ledger can't be written")
             self._catalog.defer(resident.entry, _LEDGER_PAUSE, share)
+        elif not evicting and spares:
+            for spare in spares:
+                self._evictions.evict(spare, f"{resident.name} needs its memory")
         elif not evicting and version == self._residents.version:
             self._evictions.evict(resident, "its room was taken meanwhile")
             self._scheduler.load_refused(resident.name, self._out.now)
+
+    def _take_over(self, resident: Resident) -> Resident | None:
+        """The runner keeps the old shares alive, so those are the ones to carry on with."""
+        if sleeper := resident.sleeper:
+            resident.shares, sleeper.shares = sleeper.shares, resident.shares
+            for device, share in resident.shares.items():
+                share.foreign_before = sleeper.shares[device].foreign_before
+            self._residents.hold(resident, resident.shares)
+            self._residents.note(resident, label=resident.name, size=resident.reserved, held=0)
+            resident.tasks_left = sleeper.tasks_left if sleeper.reusable else resident.tasks_left
+            self._residents.move(sleeper, "gone")
+        return sleeper
 
     def _start(self, resident: Resident) -> None:
         def timed_out() -> None:
@@ -155,17 +201,13 @@ class Loads:
             text = f"The model {resident.name} did not load within {limit}. Raise its load_timeout."
             self._failures.raised(resident, Failure.of(LoadTimeout(text)))
 
-        residents, model = self._residents, resident.entry.model
-        sleepers = (each for each in residents.of(resident.entry) if each.phase == "asleep")
-        if sleeper := next((each for each in sleepers if each.devices == resident.devices), None):
-            # The runner keeps the old shares alive, so those are the ones to carry on with.
-            resident.shares, sleeper.shares = sleeper.shares, resident.shares
-            for device, share in resident.shares.items():
-                share.foreign_before = sleeper.shares[device].foreign_before
-            residents.note(resident, size=resident.reserved, held=0)
-            residents.move(sleeper, "gone")
-        resident.has_runner = True
-        self._out.give(StartLoad(resident, resident.entry.found.exact_name or resident.name, sleeper))
+        model, copy = resident.entry.model, self._ram.of(resident.entry)
+        sleeper = self._take_over(resident)
+        resident.has_runner, resident.sleeper = True, None
+        resident.foreign_at_load = resident.shares[resident.device].foreign_before
+        if copy:
+            copy.used = True
+        self._out.give(StartLoad(resident, resident.entry.found.exact_name or resident.name, sleeper, copy))
         if model.load_timeout:
             resident.timer = self._out.later(model.load_timeout, timed_out)
         if resident.exclusive:
@@ -186,6 +228,9 @@ class Loads:
         out, catalog, entry = self._out, self._catalog, resident.entry
         resident.timer.cancel()
         resident.pid, resident.threaded, resident.hosted = news.pid, news.threaded, news.hosted
+        resident.reusable = news.reusable and resident.takes_turns and not resident.device.device.one_process
+        if news.bad_copy:
+            self._ram.do_without(entry, news.bad_copy)
         self._residents.note(resident, pid=news.pid)
         for device in resident.devices:
             device.runner_memory = max(device.runner_memory, news.host_memory)
@@ -193,7 +238,9 @@ class Loads:
                 catalog.worked(entry, device)
         if entry.starts_alone:
             catalog.change(entry, starts_alone=False)
-        if not entry.model.is_bare:  # its imports come with its task, and are not seen here
+        if not (
+            entry.model.is_bare or self._ram.of(entry)
+        ):  # its imports come with its task, and are not seen here
             catalog.measurements.set_imports(entry.model.name, news.imports)
             out.give(LearnImports(entry.model.name, news.imports))
         catalog.refresh(entry)

@@ -87,10 +87,11 @@ class Peers:
             self._queues.selection,
             frozenset(name for name in usable if ":" not in name),
             frozenset(
-                each.name
+                name
                 for each in entries
                 if (each.breakers and not self._could_load(each))
                 or (each.variant and each.name.lower() not in usable)
+                for name in (each.name, *each.names)
             ),
             frozenset(each.name for each in entries if each.found.has_files),
             self._queues.tasks,
@@ -99,7 +100,8 @@ class Peers:
 
     def could_run_elsewhere(self, key: QueueKey) -> bool:
         """On a device where its model has not just failed to load."""
-        entry = self._catalog.entries[key.model]
+        entry = self._catalog.of(key)
+        assert entry
         if any(each.pause >= LONGEST_PAUSE for each in entry.breakers.values()):
             # Whoever could have tried has had time to.
             return bool(self.holders(key)) or any(each.staying for each in self._residents.of(entry))
@@ -151,7 +153,8 @@ class Peers:
     def holders(self, key: QueueKey) -> int:
         """Copies on other workers that take from the queue."""
         workers = (worker for worker, profile in self.profiles.items() if self._can_run(profile, key))
-        return sum(self._notices.get((worker, notices.COPIES), {}).get(key.model, 0) for worker in workers)
+        name = entry.name if (entry := self._catalog.of(key)) else key.model
+        return sum(self._notices.get((worker, notices.COPIES), {}).get(name, 0) for worker in workers)
 
     def has_max_copies(self, entry: ModelEntry) -> bool:
         if not (most := entry.model.max_copies):

@@ -52,7 +52,8 @@ class Queues:
 
     def of(self, model: str) -> Iterator[QueueKey]:
         """Best first."""
-        return (QueueKey(lane, model) for lane in self.lanes)
+        names = (entry := self._catalog.entries.get(model)) and entry.names
+        return (QueueKey(lane, name) for lane in self.lanes for name in (model, *(names or ())))
 
     def rank(self, key: QueueKey | None) -> int:
         return self._ranks[key.lane] if key else len(self._ranks) - 1
@@ -157,7 +158,7 @@ class Queues:
             if not before:
                 self.filled_at[key] = self.served_at[key] = now
                 self.fills += 1
-                if (entry := self._catalog.entries.get(key.model)) and not self._residents.of(entry):
+                if (entry := self._catalog.of(key)) and not self._residents.of(entry):
                     self._catalog.refresh(entry, hold=True)
             elif depth < before:
                 self.served_at[key] = now

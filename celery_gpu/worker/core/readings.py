@@ -65,7 +65,11 @@ class Readings:
         return resident.holds
 
     def scheduled_shares(self, device: DeviceState) -> set[str]:
-        return {each.shares[device].id for each in self._residents.on(device) if _in_schedule(each, device)}
+        return {
+            each.shares[device].id
+            for each in self._residents.on(device)
+            if _in_schedule(each, device) or each.reusable
+        }
 
     def _take(self, device: DeviceState, reading: Reading) -> None:
         if reading.error and not device.unreadable:
@@ -103,6 +107,8 @@ class Readings:
                 unexplained -= doubt
                 mine += resident.reserved + doubt
                 self._scheduler.resize(resident, resident.reserved + doubt)
+            elif share.id in listed and resident.reusable:
+                mine += resident.reserved  # a spare runner is taken over, or ended, for any load
         outside = -(-max(0, device.budget - mine - usage.room) // MIB) * MIB
         own = self.scheduled_shares(device)
         if device.device.one_process and own and listed <= own:

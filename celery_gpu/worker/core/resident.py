@@ -94,6 +94,10 @@ class Resident(scheduling.Resident):
     pid: int = 0
     threaded: bool = False
     hosted: bool = False
+    reusable: bool = False  # it can drop its model and take another from RAM
+    sleeper: Resident | None = None  # whose runner it is about to take over
+    foreign_at_load: int = 0
+    dropping: bool = False  # it has been told to drop its model
     health: Health | None = None
     disturbed: bool = False  # a task has run beside its start, which needs quiet
 
@@ -126,6 +130,11 @@ class Resident(scheduling.Resident):
     @property
     def where(self) -> str:
         return self.schedule.name
+
+    @property
+    def is_spare(self) -> bool:
+        """All that is left of it is a runner with a context, for the next model."""
+        return self.reusable and self.phase == "asleep"
 
     @property
     def ready(self) -> bool:

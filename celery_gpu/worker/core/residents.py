@@ -38,7 +38,7 @@ class Residents:
         return list(self._on[device])
 
     def of(self, entry: ModelEntry) -> list[Resident]:
-        return list(self._of[entry])
+        return [each for each in self._of[entry] if not each.is_spare]
 
     def having(self, phase: Phase) -> list[Resident]:
         return list(self._in[phase])

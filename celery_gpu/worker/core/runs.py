@@ -58,7 +58,8 @@ class Runs:
     def _next_queue(self, resident: Resident) -> QueueKey | None:
         queues, calls = self._queues, resident.calls
         if resident.threaded:
-            keys = list(filter(queues.available, queues.of(resident.name)))
+            running = next(iter(calls.values())).jobs[0].key.model  # another variant waits for these to end
+            keys = [key for key in queues.of(resident.name) if key.model == running and queues.available(key)]
             has_room = len(calls) < resident.entry.concurrency
         else:
             key = next(reversed(calls.values())).jobs[0].key

@@ -24,6 +24,7 @@ class Setup:
     log: logging.Logger
     measurements: Measurements = field(default_factory=Measurements)
     labels: frozenset[str] = frozenset()
+    ram: tuple[Device, int] | None = None  # for copies of models, with its budget
     tag: str = ""  # tells it from another worker with the same node name
     tasks: frozenset[str] = frozenset()  # its GPU tasks, as `aside.label` spells them
     unknown_task_wait: float = math.inf

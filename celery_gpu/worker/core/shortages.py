@@ -102,7 +102,8 @@ class Shortages:
 
     def clear_device_for(self, job: Job) -> None:
         """Put back a job that ran out of memory, until its model has a device to itself."""
-        entry = self._catalog.entries[job.key.model]
+        entry = self._catalog.of(job.key)
+        assert entry
         self._catalog.measure_alone(entry, job.key, job.mark(headers.OUT_OF_MEMORY))
         self._out.give(Requeue([job]))
         for copy in self._residents.of(entry):

@@ -82,7 +82,7 @@ class Waiters:
             resident.since,
             running_since=min((call.started or self._out.now for call in calls), default=None),
             claimed=resident.claimed is not None,
-            asleep=resident.phase == "asleep",
+            asleep=resident.phase == "asleep" and not resident.is_spare,
             asked=device in resident.wanted_on or (not place and not calls and _is_over(resident)),
             blocked=any(awaited or call.waits for call in calls),
         )

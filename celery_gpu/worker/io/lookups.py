@@ -48,7 +48,7 @@ def _find(model: GpuModel[Any], name: str, *, estimate: bool) -> Found:
     has_files, missing = False, ""
     try:
         has_files, missing = _locate(name, model.files_of(variant))
-        exact_name = resolve_model(name)
+        exact_name = model.name if model.switch else resolve_model(name)  # its runner checks each variant
         size = _estimate(model, name, variant) if estimate and not missing else None
     except Exception as error:
         return Found("", error, has_files, missing)

@@ -166,8 +166,14 @@ class Runner:
     def exit_reason(self) -> str:
         return human_status(self.status or 0)
 
-    def send(self, message: object) -> None:
-        self._unsent.append(memoryview(frame(message)))
+    def send(self, message: object, fd: int = -1) -> None:
+        """A descriptor is sent only to a runner that is idle, so its socket has room."""
+        data = memoryview(frame(message))
+        if fd >= 0:
+            with contextlib.suppress(OSError):  # the fork server will report its end
+                socket.send_fds(self._channel, [data], [fd])
+            return
+        self._unsent.append(data)
         if len(self._unsent) == 1:
             self._write()
             if self._unsent:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import psutil
@@ -28,10 +28,12 @@ class Runners:
     def __init__(
         self, loop: Loop, launcher: Launcher, release: ReleaseWatch, path_of: Callable[[Share], str],
         receive: Callable[[Sequence[Job], Callable[[], None]], None], report: Reporter, *, measure_rss: bool,
+        files: Mapping[Any, int],
     ) -> None:  # fmt: skip
         self._loop, self._launcher, self._path_of = loop, launcher, path_of
         self._receive, self._report, self._measure_rss = receive, report, measure_rss
         self._release = release
+        self._files = files  # of the copies in RAM
         self._runners: dict[Resident, Runner] = {}
         self._unchecked: dict[Resident, list[RunnerSaid | RunnerEnded]] = {}
         self._unsent: dict[Resident, Submit] = {}  # until their `task_received` handlers have run
@@ -50,13 +52,15 @@ class Runners:
         runner = self._runners.pop(sleeper) if sleeper else self._launcher.take(devices, family)
         self._runners[resident] = runner
         paths = [self._path_of(each) for each in resident.shares.values()]
-        runner.send(LoadModel(instruction.exact_name, paths, resident.reserved))
-        runner.on_message = functools.partial(self._said, resident)
+        runner.send(
+            LoadModel(instruction.exact_name, paths, resident.reserved), self._files.get(instruction.copy, -1)
+        )
+        runner.on_message = functools.partial(self._said, resident, is_new=not sleeper)
         runner.on_exit = functools.partial(self._ended, resident, gone=True)
         runner.on_start = lambda: self._report(RunnerStarted(resident, runner.pid))
         if runner.pid:
             runner.on_start()
-        if len(devices) == 1 and resident.device.schedule:
+        if not sleeper and len(devices) == 1 and resident.device.schedule:
             self._launcher.prepare(devices[0], family)
 
     def _submit(self, question: Submit) -> None:
@@ -112,12 +116,12 @@ class Runners:
             runner.kill()
             self._loop.later(_KILL_SECONDS, functools.partial(self._ended, instruction.resident, gone=False))
 
-    def _said(self, resident: Resident, message: Any) -> None:
+    def _said(self, resident: Resident, message: Any, *, is_new: bool) -> None:
         rss = 0
         if self._measure_rss:
             with contextlib.suppress(psutil.Error):
                 rss = psutil.Process(self._runners[resident].pid).memory_info().rss // 1024
-        if isinstance(message, Loaded | LoadFailed):
+        if isinstance(message, LoadFailed) or (is_new and isinstance(message, Loaded)):
             self._check_release(resident)
         self._pass_on(RunnerSaid(resident, message, rss))
 

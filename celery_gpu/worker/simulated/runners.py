@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from ...core.torch_memory import Memory
-from ...runner.protocol import End, Loaded, Outcome, Report
+from ...runner.protocol import End, Loaded, Outcome, Report, Sleep
 from ..core.events import Answer, Reporter, RunnerEnded, RunnerSaid, RunnerStarted
-from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit
+from ..core.instructions import LearnImports, Recall, Signal, StartLoad, Submit, Tell
 from ..core.resident import PendingCall, Resident
 from ..driver import Handlers
 from .broker import Message
@@ -18,20 +18,27 @@ from .devices import VirtualDevice
 NEW_PROCESS = 0.06  # with its context, before each load
 HANDOVER = 0.001  # from a claim to the task's body
 EXIT = 0.01
+DROP = 0.002  # for a runner to drop its model, and again to take the next
 
 
 class Runner:
-    def __init__(
-        self, clock: Clock, report: Reporter, resident: Resident, pid: int, load_seconds: float
-    ) -> None:
-        self.resident, self.pid, self.alive, self.dying = resident, pid, True, False
-        self.devices = [cast("VirtualDevice", each.device) for each in resident.devices]
-        self.threaded = resident.entry.concurrency > 1
+    def __init__(self, clock: Clock, report: Reporter, pid: int) -> None:
+        self.pid, self.alive, self.dying = pid, True, False
         self.waiting: deque[PendingCall] = deque()
         self.running: dict[PendingCall, float] = {}  # since when
         self._clock, self._report = clock, report
-        report(RunnerStarted(resident, pid))
-        self.later(NEW_PROCESS, lambda: self.load(load_seconds))
+
+    def start(self, instruction: StartLoad, load_seconds: float) -> None:
+        self.resident = resident = instruction.resident
+        self.devices = [cast("VirtualDevice", each.device) for each in resident.devices]
+        self.threaded = resident.entry.concurrency > 1
+        self.reusable = instruction.copy is not None and not self.threaded
+        self._report(RunnerStarted(resident, self.pid))
+        self.later(DROP if instruction.sleeper else NEW_PROCESS, lambda: self.load(load_seconds))
+
+    def drop_model(self) -> None:
+        self.hold(self.devices[0].context)
+        self.say(Sleep())
 
     def later(self, seconds: float, action: Callable[[], None]) -> None:
         self._clock.after(seconds, lambda: None if self.dying else action())
@@ -45,7 +52,7 @@ class Runner:
 
     def load(self, seconds: float) -> None:
         self.hold(self.resident.entry.size_on(self.resident.device))
-        loaded = Loaded(self.pid, 0, Memory(0, 0), [], self.threaded, hosted=False)
+        loaded = Loaded(self.pid, 0, Memory(0, 0), [], self.threaded, hosted=False, reusable=self.reusable)
         self.devices[0].link.start(self, seconds, lambda: self.say(loaded))
 
     def submit(self, calls: Sequence[PendingCall]) -> None:
@@ -87,20 +94,25 @@ class Runner:
 
 
 class Runners:
-    def __init__(self, start: Callable[[Resident], Runner], report: Reporter) -> None:
+    def __init__(
+        self, new: Callable[[], Runner], seconds: Callable[[StartLoad], float], report: Reporter
+    ) -> None:
         self.of: dict[Resident, Runner] = {}
-        self._start, self._report = start, report
+        self._new, self._seconds, self._report = new, seconds, report
         self.handlers: Handlers = {
             StartLoad: self._start_load,
             Submit: self._submit,
             Recall: lambda it: report(Answer(it, self.of[it.resident].recall())),
             Signal: lambda it: None if it.signal == "soft limit" else self.of[it.resident].end(it.signal),
+            Tell: lambda it: self.of[it.resident].later(DROP, self.of[it.resident].drop_model),
             LearnImports: lambda _: None,
         }
 
     def _start_load(self, instruction: StartLoad) -> None:
-        self.of = {resident: runner for resident, runner in self.of.items() if resident.phase != "gone"}
-        self.of[instruction.resident] = self._start(instruction.resident)
+        runner = self.of[instruction.sleeper] if instruction.sleeper else self._new()
+        self.of = {resident: each for resident, each in self.of.items() if resident.phase != "gone"}
+        self.of[instruction.resident] = runner
+        runner.start(instruction, self._seconds(instruction))
 
     def _submit(self, question: Submit) -> None:
         self.of[question.resident].submit(question.calls)

@@ -10,12 +10,13 @@ from typing import Any
 from ...core.selection import Selection
 from ...ledger import Ledger
 from ...models.model import GpuModel
+from ...runner.protocol import Kept, Sized
 from ...scheduling import LaneSpec, QueueKey
 from ..core.core import Core
 from ..core.entry import Found
-from ..core.events import Answer, Connected, Event, Reporter
-from ..core.instructions import LookUp, Record
-from ..core.resident import Resident
+from ..core.events import Answer, Connected, Event, ReaderSaid, Reporter
+from ..core.instructions import DropCopy, KeepCopy, LookUp, Record, RecordRead, StartLoad, StartRead
+from ..core.ram_copy import RamCopy
 from ..core.setup import Setup
 from ..driver import Driver
 from ..io.reservations import Reservations
@@ -33,6 +34,8 @@ class World:
         self.broker = Broker(self.clock)
         self.models: dict[str, GpuModel[Any]] = {}
         self.load_seconds: dict[str, float] = {}
+        self.upload_seconds: dict[str, float] = {}  # the part of that which is left for a model in RAM
+        self.ram: VirtualDevice | None = None
         self.devices: list[VirtualDevice] = []
         self.workers: list[Worker] = []
         self.records: Counter[str] = Counter()
@@ -47,18 +50,27 @@ class World:
         self.devices.append(device)
         return device
 
+    def add_ram(self, budget: int) -> None:
+        self.ram = self.add_device("RAM", 2 * budget + (1 << 30), 0)
+        self.ram.default_budget, self.ram.is_gpu = budget, False
+        self.devices.pop()
+
     def add_worker(self, devices: Sequence[VirtualDevice], *, alone: bool = True, **options: Any) -> Worker:
         """`alone` and `options` are those of `Setup`."""
         setup = Setup(
             f"worker{len(self.workers)}", self.lanes, Selection({lane.name for lane in self.lanes}),
             [(each, each.default_budget) for each in devices], self.models.get, list(self.models), _SILENT,
-            alone=alone, **options,
+            ram=(self.ram, self.ram.default_budget) if self.ram else None, alone=alone, **options,
         )  # fmt: skip
         self.workers.append(Worker(self, setup, devices))
         return self.workers[-1]
 
-    def start_runner(self, resident: Resident, report: Reporter) -> Runner:
-        return Runner(self.clock, report, resident, next(self.pids), self.load_seconds[resident.name])
+    def new_runner(self, report: Reporter) -> Runner:
+        return Runner(self.clock, report, next(self.pids))
+
+    def seconds_to_load(self, instruction: StartLoad) -> float:
+        name = instruction.resident.name
+        return (self.upload_seconds if instruction.copy else self.load_seconds)[name]
 
 
 class Worker:
@@ -68,13 +80,23 @@ class Worker:
         self.core = Core(setup, clock.now)
         self.driver = driver = Driver(self.core, lambda: clock.now)
         self.connection = Connection(world.broker, clock, setup.hostname, self.report)
-        self.runners = Runners(lambda resident: world.start_runner(resident, self.report), self.report)
-        ledgers = [Ledger(each.folder, each, None) for each in devices]
+        self.runners = Runners(lambda: world.new_runner(self.report), world.seconds_to_load, self.report)
+        ledgers = [Ledger(each.folder, each, None) for each in (*devices, world.ram) if each]
         reservations = Reservations(ledgers, clock.after, lambda: math.inf, self.report)
         driver.handlers |= self.connection.handlers | self.runners.handlers | reservations.handlers
         driver.handlers[LookUp] = lambda it: self.report(Answer(it, Found()))
         driver.handlers[Record] = lambda it: world.records.update([it.what])
+        driver.handlers[RecordRead] = lambda _: world.records.update(["read"])
+        driver.handlers[StartRead] = lambda it: self._read(it.copy, world)
+        driver.handlers[KeepCopy] = lambda it: self.report(ReaderSaid(it.copy, Kept()))
+        driver.handlers[DropCopy] = lambda _: None
         self.report(Connected())
+
+    def _read(self, copy: RamCopy, world: World) -> None:
+        seconds = world.load_seconds[copy.entry.name] - world.upload_seconds[copy.entry.name]
+        self._clock.after(
+            seconds, self.report, ReaderSaid(copy, Sized(copy.entry.size * copy.entry.count, []))
+        )
 
     def report(self, event: Event) -> None:
         self.driver.report(event)

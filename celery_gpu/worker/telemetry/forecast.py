@@ -37,7 +37,8 @@ class Forecast:
     def __init__(self, core: Core, tasks: Mapping[str, Any], key: QueueKey, ahead: int) -> None:
         catalog, queues, now = core.catalog, core.queues, core.now
         self._key, self._ahead, self._setup = key, ahead, replace(core.setup, names=())
-        entry = catalog.entries[key.model]
+        entry = catalog.of(key)
+        assert entry
         self._devices = [
             (each.device, each.usage.room + sum(it.reserved for it in core.residents.on(each)))
             for each in catalog.devices_for(entry)
@@ -48,9 +49,7 @@ class Forecast:
             each for each in core.residents if each.staying and labels >= {on.label for on in each.devices}
         ]
         runnable = (
-            each
-            for each in queues.depths
-            if each != key and queues.available(each) and each.model in catalog.entries
+            each for each in queues.depths if each != key and queues.available(each) and catalog.of(each)
         )
         others = heapq.nsmallest(_MOST_QUEUES, runnable, key=queues.urgency)
         # By queue, longest waiting first: the tasks that are this worker's share, and their wait so far.
@@ -59,19 +58,20 @@ class Forecast:
             for each in sorted([key, *others], key=queues.served_at.__getitem__)
         }
         entries = [
-            *(catalog.entries[each.model] for each in self._queues),
+            *filter(None, map(catalog.of, self._queues)),
             *(each.entry for each in residents),
         ]
-        self._models = {each.name: _plain(each) for each in entries}
-        self._loads = {each.name: catalog.known(each).load or None for each in entries}
-        self._runs = {each.name: _seconds_a_task(catalog.known(each).runs, tasks) for each in entries}
+        self._models = {name: _plain(each) for each in entries for name in (each.name, *each.names)}
+        self._loads = {each.name: _seconds_to_load(core, each) for each in entries}
+        self._runs = {
+            name: _seconds_a_task(catalog.known(each).runs, tasks)
+            for each in entries
+            for name in (each.name, *each.names)
+        }
         for queue in self._queues:  # a model's tasks may differ a lot, so go by the last one from each queue
-            name, known = (
-                getattr(core.runs.heads.get(queue), "name", ""),
-                catalog.known(catalog.entries[queue.model]).runs,
-            )
-            if name in known:
-                self._runs[queue.model] = _seconds_a_task({name: known[name]}, tasks)
+            name = getattr(core.runs.heads.get(queue), "name", "")
+            if (entry := catalog.of(queue)) and (seconds := catalog.known(entry).runs.get(name)):
+                self._runs[queue.model] = _seconds_a_task({name: seconds}, tasks)
         self._copies = []
         for each in residents:
             left = ((call.jobs[0].key, core.paces.time_left(call, now)) for call in each.calls.values())
@@ -136,10 +136,20 @@ class Forecast:
         return watched[0].started - began, watched[-1].started - began
 
 
+def _seconds_to_load(core: Core, entry: ModelEntry) -> float | None:
+    """From where the model is now."""
+    load = core.catalog.known(entry).load or None
+    if not entry.model.in_ram or entry in core.ram.plain or core.ram.of(entry) or not core.ram.device:
+        return load
+    read, copy = core.ram.read_seconds(entry), core.ram.copies.get(entry)
+    return load + max(0.0, read - (core.now - copy.since if copy else 0)) if load and read else None
+
+
 def _plain(entry: ModelEntry) -> Any:
     """Its model at the size that it has now, with nothing to look up."""
     return replace(
-        entry.model, name=entry.name, variants=None, vram=entry.size, gpus=entry.count, auto=False,
+        entry.model, name=entry.name, variants=() if entry.model.switch else None,
+        vram=entry.size, gpus=entry.count, auto=False,
         pin=entry.pin, preload=False, keep_alive=math.inf, concurrency=entry.concurrency, max_copies=None,
         cpu_fallback=None, where=(), files="", traits=Traits(remote=entry.model.traits.remote),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from ...history.rows import Attempts, Load
 from ...history.sink import Plan, Sink
 from ...monitoring.activity import Activity, Crashes, ModelActivity, Span
 from ...scheduling import QueueKey
-from ..core.instructions import Record
+from ..core.instructions import Record, RecordRead
 from ..core.resident import Resident
 from ..io.loop import Loop
 from ..io.request import GpuRequest
@@ -99,6 +99,14 @@ class Recorder:
             _keep(self._crashes, (model["device"], model["model"]), crashes)
         if outcome:
             self._mark(it, "evict" if it.what == "evicted" else "load", outcome)
+
+    def record_read(self, it: RecordRead) -> None:
+        self.counts["reads"] += 1
+        if self._history:
+            now = time.time()
+            self._history.add(
+                Load("", it.entry.name, "SUCCESS", "RAM", 0, None, it.size, now - it.seconds, now, "")
+            )
 
     def crashes_on(self, device: str) -> list[Crashes]:
         """Of the models whose runners have crashed there lately."""

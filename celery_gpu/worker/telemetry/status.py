@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.lanes import queue_name
 from ...monitoring.activity import Crashes
-from ...monitoring.snapshot import DeviceStatus, KnownModel, ModelStatus, TaskStatus, WorkerStatus
+from ...monitoring.snapshot import DeviceStatus, KnownModel, ModelStatus, RamStatus, TaskStatus, WorkerStatus
 from ..core.core import Core
 from ..core.device import DeviceState
 from ..core.entry import ModelEntry
@@ -45,6 +45,7 @@ def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStat
             for each in core.devices.values()
             if each.schedule or core.residents.on(each)
         ],
+        "ram": _ram(core),
         "models": [
             _known(core, each) for each in core.catalog.entries.values() if models and not each.is_family
         ],
@@ -54,6 +55,24 @@ def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStat
             for name in ("tasks", "loads", "evictions", "preemptions", "out_of_memory", "crashes")
         },
         "activity": recorder.activity(core.residents, (each.label for each in core.catalog.scheduled)),
+    }
+
+
+def _ram(core: Core) -> RamStatus | None:
+    if not (device := core.ram.device):
+        return None
+    return {
+        "budget": device.budget,
+        "copies": [
+            {
+                "model": entry.name,
+                "state": "kept" if copy.kept else "reading",
+                "size": copy.size,
+                "read_seconds": core.ram.read_seconds(entry) or None,
+            }
+            for entry, copy in core.ram.copies.items()
+        ],
+        "not_kept": {entry.name: reason for entry, (reason, _) in core.ram.plain.items()},
     }
 
 
@@ -131,11 +150,11 @@ def _model(resident: Resident, now: float) -> ModelStatus:
         for job in call.jobs
     ]
     return {
-        "name": resident.name,
-        "state": resident.phase,
+        "name": "idle runner" if resident.is_spare else resident.name,
+        "state": "spare" if resident.is_spare else resident.phase,
         "reserved": resident.reserved,
         "pid": resident.pid or None,
-        "pinned": resident.pinned,
+        "pinned": resident.pinned and not resident.is_spare,
         "health": resident.health.state if resident.health else None,
         "health_detail": resident.health.detail if resident.health else "",
         "servers": dict(resident.health.parts) if resident.health else {},

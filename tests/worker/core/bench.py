@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from celery_gpu.core import headers
 from celery_gpu.ledger import Ledger, Waiter
 from celery_gpu.ledger.files import ENTRY, Busy
-from celery_gpu.runner.protocol import End, Failure, LoadFailed, Report
+from celery_gpu.runner.protocol import End, Failure, LoadFailed, Report, Sleep
 from celery_gpu.scheduling import LaneSpec, ModelSpec, QueueKey
 from celery_gpu.simulation.replay import declared
 from celery_gpu.units import GIB, MIB
@@ -141,7 +141,10 @@ class FaultyRunner(Runner):
         if call in self.running:
             super().finish(call, outcomes)
 
-    def interrupt(self, message):
+    def obey(self, message):
+        if isinstance(message, Sleep):
+            self.later(0.002, self.drop_model)
+            return
         for call in [each for each in self.running if each.ticket == message.ticket and not message.soft]:
             self.finish(call, [(End.STOPPED, None, 0)] * len(call.jobs))
 
@@ -165,9 +168,9 @@ class Bench(World):
     def device(self, gib):
         return self.add_device(f"GPU {len(self.devices)}", gib * GIB, CONTEXT)
 
-    def model(self, name, gib, load=1.0, **options):
-        self.models[name] = replace(declared(ModelSpec(name, int(gib * GIB))), **options)
-        self.load_seconds[name] = load
+    def model(self, name, gib, load=1.0, in_ram=False, **options):
+        self.models[name] = replace(declared(ModelSpec(name, int(gib * GIB)), in_ram=in_ram), **options)
+        self.load_seconds[name], self.upload_seconds[name] = load, load / 10
 
     def add_worker(self, devices, **options):
         worker = super().add_worker(devices, **options)
@@ -182,11 +185,11 @@ class Bench(World):
                 self._check_agreement(worker)
 
         worker.driver.carry_out = checked
-        worker.driver.handlers[told.Tell] = lambda it: worker.runners.of[it.resident].interrupt(it.message)
+        worker.driver.handlers[told.Tell] = lambda it: worker.runners.of[it.resident].obey(it.message)
         return worker
 
-    def start_runner(self, resident, report):
-        return FaultyRunner(self, report, resident, next(self.pids), self.load_seconds[resident.name])
+    def new_runner(self, report):
+        return FaultyRunner(self, report, next(self.pids))
 
     def send(self, queue, seconds=0.1, at=None, **options):
         job = Job(QueueKey(*queue.split(".")), seconds, **options)
@@ -254,7 +257,7 @@ class Bench(World):
             worker.report(events.Stop(abort=False))
         self.clock.run_until(self.clock.now + 1)
         self.run(lambda: not any(worker.core.residents for worker in self.workers))
-        for device in self.devices:
+        for device in filter(None, (*self.devices, self.ram)):
             usage = Ledger(device.folder, device, None).usage()
             assert (usage.entries, usage.waiters, device.held.keys() - {FOREIGN}) == ([], [], set())
 
@@ -286,7 +289,10 @@ class Bench(World):
                 assert not (resident.calls and resident.entry.pin)
             case told.Submit(resident, calls):
                 assert resident.phase == "running"
-                assert all(job.key.model == resident.name for call in calls for job in call.jobs)
+                assert len({call.jobs[0].key.model for call in resident.calls.values()}) == 1
+                assert all(
+                    job.key.model.partition(":")[0] == resident.name for call in calls for job in call.jobs
+                )
 
     def _check_agreement(self, worker):
         """Between the core, the ledger, the runners and the broker."""
@@ -305,7 +311,7 @@ class Bench(World):
                 {*runner.waiting, *runner.running} if resident.has_runner else set()
             )
             assert resident.phase == "evicting" or (resident.phase == "running") == bool(resident.calls)
-            assert resident.schedule.residents[resident.name] is resident
+            assert resident.reusable or resident.schedule.residents[resident.name] is resident
         assert all(resident.phase != "gone" for resident, runner in runners.items() if runner.alive)
         if not any(each.driver._events for each in self.workers):
             held = [job for each in self.workers for job in held_by(each) if not getattr(job, "void", False)]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -23,6 +24,8 @@ TASKS = [Task(), Task(), Task("preemptible", preemptible=True), Task("batched", 
 def build(rng):
     bench = Bench()
     devices = [bench.device(24) for _ in range(rng.choice([1, 1, 2, 3]))]
+    in_ram = rng.choice([0, 0.5, 1])
+    bench.add_ram(rng.choice([12, 30, 200]) * GIB)
     bench.model("leaf", 1, 0.2, load_timeout=60)
     for index in range(rng.randint(1, 5)):
         options = rng.choice(
@@ -38,7 +41,13 @@ def build(rng):
             ]
         )  # fmt: skip
         size, load = rng.choice([2, 6, 10, 14, 20]), rng.choice([0.0, 0.3, 2.0])
-        bench.model(f"m{index}", size, load, load_timeout=60, **options)
+        kept = rng.random() < in_ram and "loader" not in options
+        bench.model(f"m{index}", size, load, kept, load_timeout=60, **options)
+        if rng.random() < 0.2 and "loader" not in options:
+            shared = bench.models[f"m{index}"] = replace(
+                bench.models[f"m{index}"], variants=("a", "b"), switch=max
+            )
+            bench.models |= {f"m{index}:a": shared, f"m{index}:b": shared}
     several = any(model.gpus > 1 for model in bench.models.values())
     layouts = [[devices], [devices, devices], [devices, devices[:1]]]
     for group in rng.choice(layouts if several else [*layouts, [[each] for each in devices]]):

@@ -1,0 +1,239 @@
+"""The copies that this worker keeps in RAM: which models to read, and which copy goes first."""
+
+import functools
+import itertools
+import math
+
+from ...runner.protocol import Kept, NotKept, Sized
+from ...scheduling import Scheduler
+from ...units import MIB, format_duration, format_size
+from .catalog import Catalog
+from .device import DeviceState
+from .entry import ModelEntry
+from .instructions import DropCopy, KeepCopy, LearnImports, Note, RecordRead, Release, Reserve, StartRead
+from .outbox import Outbox
+from .peers import Peers
+from .queues import Queues
+from .ram_copy import RamCopy
+from .readings import Readings
+from .resident import Share
+from .residents import Residents
+
+READING = "it is being read into RAM"
+_AT_ONCE = 2  # readers, and also copies that wait for their first load
+_PATIENCE = 10.0  # after which either holds no other back
+_RETRY_AFTER = 600.0
+_CHECK_EVERY = 2.0
+_SPARE_RAM = 512 * MIB  # is left free on the host
+
+
+class RamCopies:
+    def __init__(
+        self, out: Outbox, device: DeviceState | None, scheduler: Scheduler, catalog: Catalog, queues: Queues,
+        residents: Residents, readings: Readings, peers: Peers,
+    ) -> None:  # fmt: skip
+        self.device = device  # None where no copies can be kept
+        self.copies: dict[ModelEntry, RamCopy] = {}
+        self.plain: dict[ModelEntry, tuple[str, float]] = {}  # why each is loaded without one, and until when
+        self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
+        self._residents, self._readings, self._peers = residents, readings, peers
+        self._wanted: dict[ModelEntry, bool] = {}  # and whether even with no task waiting
+        self._fills, self._watching, self._retry_at = 0, False, 0.0
+
+    def of(self, entry: ModelEntry) -> RamCopy | None:
+        copy = self.copies.get(entry)
+        return copy if copy and copy.kept else None
+
+    def is_ready(self, entry: ModelEntry, *, anyway: bool = True) -> bool:
+        """Whether a load may begin. If not, the model is read first."""
+        if not (self.device and entry.model.in_ram) or entry.count > 1 or entry.found.error or self.of(entry):
+            return True
+        if entry in self.plain and self._out.now < self.plain[entry][1]:
+            return True
+        if entry not in self.copies:
+            self._wanted[entry] = anyway or self._wanted.get(entry, False)
+        if not entry.unread:
+            self._catalog.change(entry, unread=READING)
+        return False
+
+    def poll(self) -> None:
+        """Read ahead for queues that have just filled, and start the readers whose turn has come."""
+        queues, now = self._queues, self._out.now
+        filled, self._fills = queues.fills - self._fills, queues.fills
+        for key in list(itertools.islice(reversed(queues.depths), filled)) if self.device else ():
+            entry = self._catalog.of(key)
+            if not (entry and entry.model.in_ram and entry not in self.copies and queues.available(key)):
+                continue
+            if not (self._residents.of(entry) or self._peers.holders(key) or self._catalog.refusal(entry)):
+                self.is_ready(entry, anyway=False)
+        for entry in sorted(self._wanted, key=self._rank):
+            rank = self._rank(entry)
+            if queues.drained or (rank == math.inf and not self._wanted[entry]):
+                del self._wanted[entry]
+                self._catalog.change(entry, unread="")
+                continue
+            ahead = [
+                each.since
+                for each in self.copies.values()
+                if now < each.since + _PATIENCE
+                and self._rank(each.entry) <= rank
+                and not (each.kept and (each.used or self._rank(each.entry) == math.inf))
+            ]
+            if len(ahead) >= _AT_ONCE:
+                if self._retry_at <= now:
+                    self._retry_at = min(ahead) + _PATIENCE
+                    self._out.timers.at(self._retry_at, lambda: None)
+                return
+            if not entry.awaits:
+                self._read(entry)
+
+    def said(self, copy: RamCopy, message: Sized | Kept | NotKept) -> None:
+        out, entry = self._out, copy.entry
+        if self.copies.get(entry) is not copy or copy.kept or not self.device:
+            return
+        if isinstance(message, NotKept):
+            self.do_without(entry, message)
+        elif isinstance(message, Sized):
+            copy.size = message.size
+            self._catalog.measurements.set_imports(entry.model.name, message.imports)
+            out.give(LearnImports(entry.model.name, message.imports))
+            self._readings.read([self.device], functools.partial(self._make_room, copy, self.device))
+        elif copy.share:
+            seconds, copy.since, copy.kept = out.now - copy.since, out.now, True
+            copy.timer.cancel()
+            out.log.info(
+                "Read %s into RAM (%s) in %s.", entry.name, format_size(copy.size), format_duration(seconds)
+            )
+            out.give(Note(copy.share.id, {"held": copy.size}))
+            out.give(RecordRead(entry, copy.size, seconds))
+            record = self._catalog.measurements.change(entry, self.device.label)
+            record.load, record.peak = seconds, copy.size
+            self.plain.pop(entry, None)
+            self._changed(entry)
+            self._watch(self.device)
+
+    def read_seconds(self, entry: ModelEntry) -> float:
+        return self._catalog.measurements.get(entry, self.device.label).load if self.device else 0.0
+
+    def do_without(self, entry: ModelEntry, why: NotKept) -> None:
+        if self.plain.get(entry, ("",))[0] != why.reason:
+            detail = f" ({why.detail})" if why.detail else ""
+            self._out.log.warning(
+                "%s is not kept in RAM, so each load runs its loader: %s%s.", entry.name, why.reason, detail
+            )
+        self.plain[entry] = why.reason, math.inf if why.lasting else self._out.now + _RETRY_AFTER
+        self.drop(entry)
+
+    def drop(self, entry: ModelEntry) -> None:
+        self._wanted.pop(entry, None)
+        if copy := self.copies.pop(entry, None):
+            copy.timer.cancel()
+            self._out.give(DropCopy(copy))
+            if copy.share:
+                self._out.give(Release(copy.share.id))
+        self._changed(entry)
+
+    def forget(self, entry: ModelEntry | None = None) -> None:
+        """Its loader, or every loader, is to be run afresh."""
+        for each in [entry] if entry else [*self.copies, *self._wanted, *self.plain]:
+            self.plain.pop(each, None)
+            self.drop(each)
+
+    def _changed(self, entry: ModelEntry) -> None:
+        self._catalog.change(entry, unread="")
+        has_to_read = entry not in self.copies and entry not in self.plain
+        self._scheduler.set_read_time(entry.name, self.read_seconds(entry) * has_to_read)
+
+    def _rank(self, entry: ModelEntry) -> float:
+        """Of its best waiting work."""
+        return next(
+            (self._queues.rank(key) for key in self._queues.of(entry.name) if self._queues.available(key)),
+            math.inf,
+        )
+
+    def _read(self, entry: ModelEntry) -> None:
+        assert self.device
+        del self._wanted[entry]
+        if (size := self._catalog.measurements.get(entry, self.device.label).peak) > self.device.budget:
+            self.do_without(entry, _too_big(size))
+            return
+        copy = self.copies[entry] = RamCopy(entry, self._out.now)
+        self._out.give(StartRead(copy, entry.found.exact_name or entry.name))
+        if limit := entry.model.load_timeout:
+            late = NotKept(f"its loader did not return within {format_duration(limit)}", lasting=False)
+            copy.timer = self._out.later(limit, lambda: self.do_without(entry, late))
+
+    def _make_room(self, copy: RamCopy, device: DeviceState) -> None:
+        def reserved(share: Share | str) -> None:
+            if self.copies.get(copy.entry) is not copy:
+                if isinstance(share, Share):
+                    self._out.give(Release(share.id))
+            elif isinstance(share, Share):
+                copy.share = share
+                self._out.give(KeepCopy(copy))
+            else:
+                self.do_without(copy.entry, _too_big(copy.size))
+
+        if self.copies.get(copy.entry) is not copy:
+            return
+        lacking, victims = copy.size - self._room(device), self._by_use()
+        if lacking > sum(each.size for each in victims):
+            reserved("")
+            return
+        self._free(lacking, f"to make room for {copy.entry.name}")
+        self._out.ask(Reserve(device.label, copy.size, copy.entry.name, 0), reserved)
+
+    def _room(self, device: DeviceState) -> int:
+        """Models that run on the CPU share the budget, and come first."""
+        cpu = self._catalog.cpu
+        on_cpu = (
+            cpu.usage.taken_by(lambda _: True) + sum(each.size for each in cpu.usage.waiters) if cpu else 0
+        )
+        within_budget = device.budget - device.usage.taken_by(lambda _: True) - on_cpu
+        unheld = device.usage.unheld + (cpu.usage.unheld if cpu else 0)
+        # What is free can keep a model off a CPU that has room in its budget.
+        kept_out = cpu.foreign if cpu and self._waits_for(cpu) else 0
+        return min(within_budget, device.usage.reading.free - unheld - _SPARE_RAM, -kept_out or within_budget)
+
+    def _waits_for(self, cpu: DeviceState) -> bool:
+        entries = (self._catalog.of(key) for key in self._queues.depths if self._queues.available(key))
+        reach = cpu.budget - cpu.foreign - cpu.pinned
+        return bool(cpu.schedule) and any(
+            each and reach < each.size_on(cpu) <= cpu.budget for each in entries
+        )
+
+    def _by_use(self) -> list[RamCopy]:
+        """Least useful first, by the reading that each saves for a byte."""
+
+        def use(copy: RamCopy) -> tuple[bool, bool, float, float]:
+            entry, residents = copy.entry, self._residents.of(copy.entry)
+            needed = not any(each.ready for each in residents) and self._rank(entry) < math.inf
+            saves = self._scheduler.demand(entry.name, self._out.now) * self.read_seconds(entry)
+            return needed, not (entry.pin and residents), saves / max(1, copy.size), copy.since
+
+        return sorted((each for each in self.copies.values() if each.kept), key=use)
+
+    def _free(self, lacking: int, reason: str) -> None:
+        for copy in self._by_use() if lacking > 0 else ():
+            if lacking > 0:
+                self._out.log.info("Dropping %s from RAM: %s", copy.entry.name, reason)
+                lacking -= copy.size
+                if not copy.used:  # or it would be read again at once, and dropped again
+                    self.do_without(copy.entry, _too_big(copy.size))
+                self.drop(copy.entry)
+
+    def _watch(self, device: DeviceState) -> None:
+        def check() -> None:
+            self._free(0 if device.unreadable else -self._room(device), "the host is short of RAM")
+            self._watching = False
+            self._watch(device)
+
+        if self.copies and not (self._watching or self._catalog.alone):
+            self._watching = True
+            self._out.later(_CHECK_EVERY, lambda: self._readings.read([device], check))
+
+
+def _too_big(size: int) -> NotKept:
+    return NotKept(
+        f"there is no room for its {format_size(size)} within gpu_ram_budget and the free RAM", lasting=False
+    )
