@@ -37,7 +37,7 @@ class _Thread:
         self.calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._make, self._set_up, self._when_idle = make, set_up, when_idle
         self._made = threading.Event()
-        threading.Thread(target=self._run, daemon=True, context=contextvars.copy_context()).start()
+        threading.Thread(target=contextvars.copy_context().run, args=[self._run], daemon=True).start()
         self._made.wait()
 
     def _run(self) -> None:
