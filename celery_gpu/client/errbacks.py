@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 def divert(backend: Any, errback: Any, request: Any, error: Exception, traceback: str | None) -> bool:
     """False leaves the errback to Celery."""
-    if not _takes_failure(backend.app.tasks.get(errback.task), errback):
+    task, noted = backend.app.tasks.get(errback.task), errback.options.get(headers.ROUTE, {})
+    if not (takes_failure(task, errback) if task else noted.get(headers.ERRBACK)):
         return False
     try:
         _send(backend, errback, request, error, traceback)
@@ -30,7 +31,7 @@ def divert(backend: Any, errback: Any, request: Any, error: Exception, traceback
     return True
 
 
-def _takes_failure(task: Any, errback: Any) -> bool:
+def takes_failure(task: Any, errback: Any) -> bool:
     """Celery gives a bound task the failed task's id, which stays so wherever it fits the function."""
     if not options_of(task) or errback.immutable:
         return False
@@ -50,7 +51,10 @@ def _send(backend: Any, errback: Any, request: Any, error: Exception, traceback:
     if backend.app.conf.task_always_eager or (request.delivery_info or {}).get("is_eager"):
         errback.apply((request, error, traceback), **options)
         return
-    serializer = errback.options.get("serializer") or errback.type.serializer
+    task = backend.app.tasks.get(errback.task)
+    serializer = errback.options.get("serializer") or (
+        task.serializer if task else backend.app.conf.task_serializer
+    )
 
     def sendable(value: Any) -> Any:
         try:

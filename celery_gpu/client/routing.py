@@ -19,6 +19,7 @@ from ..errors import ConfigurationError, GpuError, MessageTooLarge
 from ..models.model import find_model, models
 from ..units import format_size
 from .choices import CHOICES, EACH, choose, declared_for, own_queue, with_inherited
+from .later_steps import with_routes
 from .plugin import plainly, plugin_for
 from .task import GpuTask
 lazy from ..broker import for_sending
@@ -72,6 +73,11 @@ class Router(routes.Router):
     ) -> Any:
         if task_type is None and models and self.app.autofinalize:
             task_type = self.app.tasks.get(name)
+        if noted := options.get(headers.ROUTE):
+            options = {key: value for key, value in options.items() if key != headers.ROUTE}
+            if task_type is None or not find_model(noted[headers.MODEL]):
+                target = queue_name(noted[headers.LANE], noted[headers.MODEL])
+                return self._to_queue(target, self._with_headers(options, noted))
         task = declared_for(task_type, args) if isinstance(task_type, GpuTask) else None
         if task and name == EACH:
             name = args[0]  # for task_routes
@@ -95,14 +101,25 @@ class Router(routes.Router):
         lanes = plugin_for(self.app).settings.lanes
         given, queue = options.get("headers") or {}, options.get("queue")
         chosen = choose(lanes, task, options, given, queue)
-        options = {key: value for key, value in options.items() if key not in CHOICES}
-        options["headers"] = {**given, **chosen, headers.SENT_AT: time.time()}
+        options = self._with_headers(options, chosen)
         if (queue and not own_queue(lanes, queue)) or (not queue and options.get("exchange")):
             # The user's own route. A worker there forwards the task, by these headers.
             return self.expand_destination(options)
         model = chosen.get(headers.MODEL, "")
         target = queue_name(chosen[headers.LANE], model if find_model(model) else "")
-        return {**options, "queue": self.queues.for_gpu(target), "exchange": None, "routing_key": None}
+        return self._to_queue(target, options)
+
+    def _with_headers(self, options: Any, chosen: dict[str, Any]) -> dict[str, Any]:
+        given = {**(options.get("headers") or {}), **chosen, headers.SENT_AT: time.time()}
+        if (parent := self.app.current_worker_task) and (began_at := headers.began_at(parent.request)):
+            given[headers.BEGAN_AT] = began_at
+        kept = {
+            key: value for key, value in options.items() if key not in CHOICES and key != headers.INHERITED
+        }
+        return kept | {"headers": given}
+
+    def _to_queue(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
+        return {**options, "queue": self.queues.for_gpu(name), "exchange": None, "routing_key": None}
 
     def _seems_gpu_task(self, name: str, args: Any, kwargs: Any, options: Any) -> bool:
         """For a step whose code is not here. A worker that has models would have its GPU tasks too."""
@@ -168,6 +185,8 @@ class AMQP(amqp.AMQP):
         send = super()._create_task_sender()  # type: ignore[misc]
 
         def send_within_limits(producer: Any, name: str, message: Any, **options: Any) -> Any:
+            if models and isinstance(body := message.body, tuple) and any(body[2].values()):
+                message = message._replace(body=(*body[:2], with_routes(self.app, body[2])))
             given = options.get("headers")
             if not given or headers.SENT_AT not in given:
                 return send(producer, name, message, **options)

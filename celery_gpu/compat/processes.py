@@ -5,6 +5,8 @@ import atexit
 import functools
 import os
 import subprocess
+import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +30,14 @@ def run_exit_handlers() -> None:
     # PyTorch would unregister its operators one by one.
     for info in list(_finalize._registry.values()):
         info.atexit &= getattr(info.func, "__module__", "") != "torch.library"
+    if pools := sys.modules.get("concurrent.futures.process"):  # or multiprocessing waits for their workers
+        pools._python_exit()
     atexit._run_exitfuncs()
+    # It removes leaked shared memory once nobody holds its pipe, which a stray child may do for ever.
+    if (tracking := sys.modules.get("multiprocessing.resource_tracker")) and tracking._resource_tracker._pid:
+        stopping = threading.Thread(target=tracking._resource_tracker._stop, daemon=True)
+        stopping.start()
+        stopping.join(1.0)
 
 
 def note_children(note: Callable[[int], None]) -> None:

@@ -1,10 +1,10 @@
 """Joining a worker at the places where Celery has no hook."""
 
+import contextlib
 import copy
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import redis
@@ -48,7 +48,7 @@ def call_first(owner: object, method: str, action: Callable[[], Any]) -> None:
     setattr(owner, method, both)
 
 
-def around_reload(worker: Any, around: Callable[[bool], AbstractContextManager[None]]) -> None:
+def around_reload(worker: Any, around: Callable[[bool], contextlib.AbstractContextManager[None]]) -> None:
     """`pool_restart` happens inside `around(reload)`."""
     stock = worker.reload
 
@@ -102,12 +102,8 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
 
     def brpop_read(self: Any, **options: Any) -> Any:
         def parse_response(*args: Any, **kwargs: Any) -> Any:
-            try:
+            with _refusals_as_outages():  # as when the server turns read-only during the wait
                 popped = parse(*args, **kwargs)
-            except redis.ResponseError as error:  # as when the server turns read-only during the wait
-                if is_outage(error):
-                    raise redis.ConnectionError(str(error)) from error
-                raise
             queue = popped and bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]
             if queue not in queues or _opens(self, queue, popped[1]):
                 return popped
@@ -123,6 +119,28 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
             del client.parse_response
 
     channel._brpop_read = brpop_read
+
+
+def reconnect_when_refused(consumer: Any) -> None:
+    """Celery waits for a Redis that is away, but stops the worker when Redis refuses a write."""
+    stock = consumer.blueprint.start
+
+    def start(parent: Any) -> None:
+        with _refusals_as_outages():
+            stock(parent)
+
+    consumer.blueprint.start = start
+    consumer.connection_errors += (redis.OutOfMemoryError, redis.ReadOnlyError)  # also around an ack
+
+
+@contextlib.contextmanager
+def _refusals_as_outages() -> Iterator[None]:
+    try:
+        yield
+    except redis.ResponseError as error:
+        if is_outage(error):
+            raise redis.ConnectionError(str(error)) from error
+        raise
 
 
 def _opens(channel: Any, queue: str, text: bytes) -> bool:

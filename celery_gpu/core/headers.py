@@ -1,14 +1,19 @@
 """The message headers that the plugin adds. Queued messages hold them, so their meaning is fixed."""
 
 from collections.abc import Mapping
+from typing import Any
 
 # Set by the sender; a task sees them on `self.request`.
 LANE = "gpu_lane"
 MODEL = "gpu_model"
 PROJECT = "gpu_project"
 SENT_AT = "gpu_sent_at"
+BEGAN_AT = "gpu_began_at"  # for what a task sends: when the first task of that line was sent
 ERRBACK = "gpu_errback"  # its first two arguments stand for a request and an exception
 INHERITED = "gpu_inherited"  # from its chain, where the sender lacks the task's code; also a step's option
+
+# An option of a later step: the headers that it should get, for a worker that lacks its task or model.
+ROUTE = "gpu_route"
 
 # Set by the worker that runs it.
 DEVICE = "gpu_device"
@@ -30,6 +35,11 @@ def queued_at(sent_at: object, eta: object) -> float | None:
     """The later of the two, as far as they are times."""
     times = [each for each in (sent_at, eta) if isinstance(each, (float, int)) and 0 < each < 1e12]
     return max(times, default=None)
+
+
+def began_at(request: Any) -> float | None:
+    times = (request.get(BEGAN_AT), request.get(SENT_AT))
+    return next((each for each in times if isinstance(each, float)), None)
 
 
 def count(marks: Mapping[str, object], name: str) -> int:

@@ -21,6 +21,7 @@ _LIBRARIES = frozenset(
     | {"cuda", "pycuda", "numba", "numba_cuda", "rmm", "tensorrt", "tensorrt_llm", "vllm", "bitsandbytes"}
 )
 _LIKE_PYTORCHS = ("OutOfMemoryError", "AcceleratorError")  # as simulated cards name theirs
+_FROM_DATA_LOADER = "in DataLoader worker process"  # PyTorch raises again what the user's dataset raised
 _RAISES = (opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"])
 
 _OUT_OF_MEMORY = re.compile(
@@ -84,8 +85,12 @@ def asked_for(text: str) -> int:
 
 def _is_from_device(error: BaseException) -> bool:
     kind, last = type(error), error.__traceback__
-    if _is_library(kind.__module__) or (isinstance(error, RuntimeError) and kind.__name__ in _LIKE_PYTORCHS):
+    if _is_library(kind.__module__):
         return True
+    if isinstance(error, RuntimeError) and kind.__name__ in _LIKE_PYTORCHS:
+        return bool(re.match("CUDA|HIP", describe(error)))
+    if _FROM_DATA_LOADER in describe(error)[:100]:
+        return False
     if last is None or kind not in (RuntimeError, ValueError, MemoryError):  # what C++ exceptions become
         return False
     while last.tb_next:
@@ -115,10 +120,11 @@ def _text(error: BaseException) -> str:
     return f"{type(error).__name__}: {text if len(text) < 4000 else f'{text[:2000]} {text[-2000:]}'}"
 
 
-def _chain(error: BaseException | None, *, handled: bool) -> Iterator[BaseException]:
+def _chain(error: BaseException | None, *, handled: bool, depth: int = 8) -> Iterator[BaseException]:
     """Libraries wrap these errors. With `handled`, also those that were caught before `error` was raised."""
-    for _ in range(8):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or (error.__context__ if handled else None)
+    if error is None or not depth:
+        return
+    yield error
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for inner in (*members, error.__cause__ or (error.__context__ if handled else None)):
+        yield from _chain(inner, handled=handled, depth=depth - 1)

@@ -9,7 +9,6 @@ from typing import Any
 
 from celery import bootsteps
 from kombu.common import ignore_errors
-from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from ..broker import aside, open_admin, open_consumer
 from ..broker.notices import tagged
@@ -25,6 +24,7 @@ from ..compat.worker import (
     catch_bad_envelopes,
     filter_queue_changes,
     own_command_queue,
+    reconnect_when_refused,
     see_messages_first,
     share_requests,
 )
@@ -136,8 +136,8 @@ class GpuConsumer(bootsteps.StartStopStep):
         see_messages_first(
             parent, functools.partial(keeps_unknown, parent), functools.partial(keeps_unreadable, parent)
         )
-        if parent.controller.gpu:  # Celery would stop the worker at these, where it waits out other outages
-            parent.connection_errors += (OutOfMemoryError, ReadOnlyError)
+        if parent.controller.gpu:
+            reconnect_when_refused(parent)
 
     def start(self, parent: Any) -> None:
         if not (engine := parent.controller.gpu):

@@ -2,11 +2,14 @@
 
 import atexit
 import contextvars
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.shared_memory import SharedMemory
 
 import click
 import psutil
@@ -111,6 +114,13 @@ def report(model, text):
         sentry_sdk.capture_message(text)
     kept.append(tempfile.TemporaryDirectory())
     return {"pid": os.getpid(), "folder": kept[-1].name}
+
+
+@gpu_task(name="home.keep_helpers", model=plain)
+def keep_helpers(model):
+    pool, memory = ProcessPoolExecutor(1), SharedMemory(create=True, size=10)
+    kept.extend([pool, memory, multiprocessing.Manager()])
+    return pool.submit(abs, -1).result(), memory.name
 
 
 @gpu_task(name="home.fork", model=plain)

@@ -54,6 +54,8 @@ def act(task, model, word="hi"):
         wait_at(detail)
     elif verb == "sleep":
         time.sleep(float(detail))
+    elif verb == "fail":
+        raise ValueError(word)
     elif verb == "crash":
         os._exit(1)
     elif verb == "retry" and not task.request.retries:
@@ -66,6 +68,10 @@ do = gpu_task(name="brokers.do", model="a", bind=True)(act)
 once = gpu_task(name="brokers.once", model="a", bind=True, acks_late=False)(act)
 if not os.environ.get("OLD_RELEASE"):
     added = gpu_task(name="brokers.added", model="a", bind=True)(act)
+
+    @gpu_task(name="brokers.added_errback", model="a")
+    def added_errback(model, request, error, traceback):
+        return type(error).__name__
 
 
 @gpu_task(name="brokers.many", model="a", batch_size=8)

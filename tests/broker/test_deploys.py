@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from celery import Celery
+from celery import Celery, group
 from celery.exceptions import NotRegistered, TaskRevokedError
 
 import celery_gpu
@@ -49,6 +49,33 @@ def test_an_old_worker_leaves_a_new_task_to_a_worker_that_starts_later(start, br
 
 
 @one_queue_type
+def test_an_old_worker_sends_a_later_step_that_it_lacks_to_its_lane(start):
+    setup = start(workers=0)
+    setup.start_worker(env=OLD)
+    do, added, ordinary = setup.tasks.do, setup.tasks.added, setup.tasks.ordinary
+    linked, errback = added.si("link"), setup.tasks.added_errback.s()
+    results = [
+        (do.s() | added.si("chain")).delay(),
+        (group(do.s(), do.s()) | added.si("chord")).delay(),
+        (ordinary.s() | added.si("ordinary")).delay(),
+        linked.freeze(),
+        errback.freeze(),
+    ]
+    do.apply_async(link=linked)
+    do.apply_async(["fail"], link_error=errback)
+    wait_until(lambda: waiting(setup, "batch.~brokers.added~a") == 4)
+    wait_until(lambda: waiting(setup, "batch.~brokers.added_errback~a"))
+    setup.start_worker()
+    assert [each.get(timeout=30) for each in results] == [
+        "a/chain",
+        "a/chord",
+        "a/ordinary",
+        "a/link",
+        "ValueError",
+    ]
+
+
+@one_queue_type
 def test_a_task_fails_when_no_worker_has_it_but_not_while_one_that_has_it_is_busy(start):
     setup = start(workers=0, lease=2, env={"CELERY_GPU_UNKNOWN_TASK_WAIT": "1s"})
     setup.wait_until_ready(setup.start_worker(env=OLD, wait=False), setup.start_worker(wait=False))
@@ -91,9 +118,24 @@ def test_revokes_outlast_every_worker(start, broker):
     assert [each["word"] for each in notes("run")] == ["new work", "between"]
 
 
+def test_a_stamp_covers_what_follows_from_a_task_sent_before_its_revoke():
+    known = Revokes(kept_for=1e10)
+    known.learn([json.dumps(revokes.Revoked(at=1e9, ids=[], stamps={"job": ["j"]})).encode()])
+    step = {"id": "a", headers.SENT_AT: 1e9 + 1}
+    assert not known.cover(step, {"job": "j"})
+    assert known.cover({**step, headers.BEGAN_AT: 1e9 - 1}, {"job": "j"})
+
+
 @pytest.mark.parametrize(
     ("hours_later", "fields", "revoked"),
-    [(-1, {}, True), (1, {}, True), (4, {}, False), (4, {"parent_id": "p"}, True), (4, {"retries": 1}, True)],
+    [
+        (-1, {}, True),
+        (1, {}, True),
+        (4, {}, False),
+        (4, {"parent_id": "an ordinary task"}, True),
+        (4, {"parent_id": "p", headers.BEGAN_AT: 1e9 - 1}, True),
+        (5, {"parent_id": "p", headers.BEGAN_AT: 1e9 + 4 * 3600}, False),
+    ],
 )
 def test_an_old_revoke_spares_new_work_that_uses_its_id_again(hours_later, fields, revoked):
     known, at = Revokes(kept_for=1e10), 1e9

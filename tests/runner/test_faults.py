@@ -103,6 +103,8 @@ def test_other_errors_are_not_the_devices():
         redis.OutOfMemoryError("command not allowed when used memory > 'maxmemory'."),
         from_library("google.genai.errors.ClientError", "429 RESOURCE_EXHAUSTED. Out of memory quota."),
         from_library("", "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED"),
+        type("OutOfMemoryError", (RuntimeError,), {})("The search index is full."),
+        from_library("", "Caught RuntimeError in DataLoader worker process 0. CUDA out of memory"),
         ServerRefused("Can't parse 'CUDA out of memory'", 400),
     ]
     assert not any(is_out_of_memory(error) or corrupts_context(error) for error in others)
@@ -110,6 +112,7 @@ def test_other_errors_are_not_the_devices():
 
 def test_model_servers_and_simulated_cards_are_believed():
     assert is_out_of_memory(OutOfMemoryError("CUDA out of memory."))
+    assert is_out_of_memory(ExceptionGroup("tasks", [KeyError(), OutOfMemoryError("CUDA out of memory.")]))
     assert is_out_of_memory(ServerRefused("vLLM answered with 500: CUDA out of memory.", 500))
     assert is_out_of_memory(ServerError("ComfyUI failed at node 3: torch.OutOfMemoryError: Allocation on"))
     through_a_client = from_library("openai.InternalServerError", "Error code: 500 - CUDA out of memory.")

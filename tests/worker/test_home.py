@@ -76,6 +76,13 @@ class TestOnOneWorker:
         assert time.time() - notes("clean-up", pid=runner["pid"])[0]["at"] < 8
         assert "OpenTelemetry had not sent everything" in setup.workers[0].log
 
+    def test_process_pools_and_shared_memory_that_a_task_keeps_end_with_its_runner(self, setup, sentry):
+        answer, memory = get(setup.tasks.keep_helpers.delay())
+        runner = get(setup.tasks.report.delay("helpers"))
+        get(setup.tasks.look.apply_async(model="threaded"))
+        assert_flushed(sentry, "helpers", runner)
+        assert (answer, os.path.exists(f"/dev/shm/{memory}")) == (1, False)
+
     def test_what_a_failing_loader_reported_is_sent(self, setup, sentry):
         with pytest.raises(ValueError, match="no weights"):
             get(setup.tasks.look.apply_async(model="broken"))

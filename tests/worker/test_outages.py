@@ -150,7 +150,7 @@ class TestOneRedisForBoth:
     def test_a_task_only_waits(self, setup, path):
         check(setup, full, setup.redis, [path], "plain")
 
-    @pytest.mark.parametrize("outage", [full, frozen, read_only])
+    @pytest.mark.parametrize("outage", [full, frozen, read_only, short_of_replicas])
     def test_every_path_only_waits_on_threads(self, setup, outage):
         check(setup, outage, setup.redis, list(PATHS), "threads")
 

@@ -60,9 +60,9 @@ class Release:
         self.files: dict[str, _File] = {}
         self.differing: dict[str, _File] = {}
         self._modules: set[str] = set()
-        self._telling: list[
-            str
-        ] = []  # the app's files, and the first of each library, which upgrades rewrite
+        self._generated: set[str] = set()  # written while a runner ran, and so free to be cleared away
+        # The app's files, and the first of each library, which upgrades rewrite.
+        self._telling: list[str] = []
         self._roots: set[str] = set()
         self._real = functools.lru_cache(os.path.realpath)
         self._finds = functools.lru_cache(_finds)
@@ -80,9 +80,12 @@ class Release:
     def add(self, module: str, path: str, loading_since: float) -> None:
         """A runner's."""
         with contextlib.suppress(OSError):
-            is_new = path not in self.files and self._belongs(module, path)
-            if is_new and (_is_installed(path) or os.stat(path).st_mtime < loading_since):
+            if path in self.files or not self._belongs(module, path):
+                return
+            if _is_installed(path) or os.stat(path).st_mtime < loading_since:
                 self._add(module, path)
+            else:
+                self._generated.add(path)
 
     def _belongs(self, module: str, path: str) -> bool:
         """Generated code, as in PyTorch's and Hugging Face's caches, is no part of a release."""
@@ -116,7 +119,7 @@ class Release:
             except FileNotFoundError, NotADirectoryError:
                 if file.stamp is None:
                     continue
-                file.stamp, differs = None, True
+                file.stamp, differs = None, path not in self._generated
             except OSError:  # which says nothing of its content
                 continue
             written = True

@@ -34,7 +34,7 @@ _SOFT_LIMIT = signals.signum("SIGUSR1")
 _PER_CALL = frozenset(
     {*dir(Context), "lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"}
     - {"headers"}
-    | {*headers.PLACEMENT, headers.SENT_AT, headers.INHERITED}
+    | {*headers.PLACEMENT, headers.SENT_AT, headers.BEGAN_AT, headers.INHERITED}
     # RabbitMQ's
     | {"x-death", "x-delivery-count", "x-acquired-count"}
     | {f"x-{end}-death-{part}" for end in ("first", "last") for part in ("exchange", "queue", "reason")}

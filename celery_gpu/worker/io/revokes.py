@@ -30,11 +30,11 @@ class Revokes:
 
     def cover(self, request: Mapping[str, Any], stamps: Mapping[str, Any]) -> bool:
         """An id or a stamp may be used again for new work, which must not be lost to an old revoke."""
-        sent_at = request.get(headers.SENT_AT)
-        sent_at = sent_at if isinstance(sent_at, float) else 0.0
+        began_at = headers.began_at(request) or 0.0
         if at := self.at.get(str(request["id"])):
-            follows = request.get("parent_id") or request.get("retries")
-            if follows or sent_at < at + state.REVOKE_EXPIRES:
+            # After an ordinary task, nothing says when its chain was sent.
+            undated = request.get("parent_id") and headers.BEGAN_AT not in request
+            if undated or began_at < at + state.REVOKE_EXPIRES:
                 return True
         stamped = ((name, value) for name, values in stamps.items() for value in revokes.words(values))
-        return any(sent_at < self.at.get(key, 0.0) for key in stamped)
+        return any(began_at < self.at.get(key, 0.0) for key in stamped)
