@@ -1,5 +1,6 @@
 """Hugging Face models in one line. Their libraries are imported only on workers."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -40,7 +41,7 @@ def pipeline(
         place, given = source.resolve()
         if source.dtype:
             given["dtype"] = source.dtype
-        if device != "cpu" and len((where := placement()).devices) > 1:
+        if len((where := placement()).devices) > 1:
             limits = {number: where.size - gpu.context for number, gpu in enumerate(where.devices)}
             given["model_kwargs"] = {"max_memory": limits, **given.get("model_kwargs", {})}
             return transformers.pipeline(task, model=place, device_map="auto", **given)
@@ -102,6 +103,14 @@ class _Source:
     def estimate(self) -> int:
         return estimate(self.model, dtype=self.dtype, context=self.context).total
 
+    def is_quantised(self) -> bool:
+        place, given = self.resolve()
+        finding = {key: given[key] for key in given.keys() & {"revision", "token", "local_files_only"}}
+        config: Mapping[str, Any] = {}
+        with contextlib.suppress(OSError):  # not every model has a config.json at its top
+            config, _ = _library("transformers").PretrainedConfig.get_config_dict(place, **finding)
+        return any(each.get("quantization_config") for each in (config, given.get("model_kwargs", {})))
+
     def resolve(self) -> tuple[str, dict[str, Any]]:
         """What the library calls the model, and its other arguments."""
         if not isinstance(place := parse_source(self.model), Repository):
@@ -113,7 +122,17 @@ def _declare(
     load: Callable[[str], Any], source: _Source, imports: tuple[str, ...], options: dict[str, Any]
 ) -> GpuModel[Any]:
     name = re.sub(r"[^\w.-]", "-", source.model.rstrip("/").rpartition("/")[2].partition("@")[0])
-    traits = Traits(estimate=source.estimate, read=lambda: load("cpu"), imports=imports)
+    for option in options.keys() & {"to_device", "switch"}:
+        raise ConfigurationError(
+            f"A Hugging Face helper takes no {option}=. Write a loader, with @gpu_model."
+        )
+
+    def read() -> Any:
+        if source.is_quantised():  # with no GPU in sight, the library may silently widen its weights
+            raise ConfigurationError("A quantised model has to be loaded on its device.")
+        return load("cpu")
+
+    traits = Traits(estimate=source.estimate, read=read, imports=imports)
     return gpu_model(**{"name": name, "vram": "auto", **options}, traits=traits)(load)
 
 

@@ -8,10 +8,10 @@ celery_gpu.install(app)
 
 
 @gpu_model(vram="500MB")
-def minilm(device):
+def minilm():
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device)
+    return SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @gpu_task(model=minilm, lane="realtime")

@@ -106,6 +106,8 @@ def test_the_declarations_in_each_example_are_accepted(page):
             models.clear()
             tree = compile(snippet, page.name, "exec", ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             for node in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
+                if not node.decorator_list:
+                    exec(ast.unparse(node), shared)
                 for decorator in node.decorator_list:
                     name = ast.unparse(getattr(decorator, "func", decorator))
                     if name == "gpu_model":

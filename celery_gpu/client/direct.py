@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,17 +95,21 @@ def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     name = (request.headers or {}).get(headers.MODEL) or task.gpu.model
     if _adopted and ":" not in name and find_model(name) is find_model(_adopted):
         name = _adopted
+    variant = ""
     with ExitStack() as using:
         if switcher and find_model(name) is (own := find_model(_adopted)):
             # On threads, a switch would strike the other calls, so another variant is loaded beside it.
             if name not in (_adopted, switcher.name) and own and own.concurrency == 1:
-                using.callback(switcher.select, switcher.name)
-                switcher.select(name)
-            name = _adopted if name == switcher.name else name
+                variant = name
+            name = _adopted if variant or name == switcher.name else name
         loaded = using.enter_context(_using(name if name == _adopted else resolve_model(name), task))
-        with holding(loaded.reservations):
+        with (
+            holding(loaded.reservations),
+            switcher.selected(variant) if switcher and variant else nullcontext(),
+        ):
             result = task.call(loaded.value, args, kwargs)  # no name may keep the model past its unload
         if isinstance(result, Generator):
+            result = switcher.stepping(variant, result) if switcher and variant else result
             using.enter_context(on_this_thread(loaded.reservations))
             result = _keeping(result, using.pop_all())
             next(result)

@@ -95,7 +95,7 @@ def see_messages_first(consumer: Any, takes: Callable[[Any], bool], rescues: Cal
     consumer.on_decode_error = lambda message, error: takes(message) or on_error(message, error)
 
 
-def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -> None:
+def catch_bad_envelopes(lanes: Container[str], keep_in: Callable[[str], str]) -> None:
     """On Redis, what kombu can't make a message of would stop the worker. It goes to `keep_in(queue)`."""
     channel: Any = redis_transport.Channel
     stock = channel._brpop_read
@@ -105,7 +105,7 @@ def catch_bad_envelopes(queues: Container[str], keep_in: Callable[[str], str]) -
             with _refusals_as_outages():  # as when the server turns read-only during the wait
                 popped = parse(*args, **kwargs)
             queue = popped and bytes_to_str(popped[0]).rsplit(self.sep, 1)[0]
-            if queue not in queues or _opens(self, queue, popped[1]):
+            if not popped or _opens(self, queue if queue in lanes else None, popped[1]):
                 return popped
             with self.conn_or_acquire() as writer:
                 writer.lpush(keep_in(queue), popped[1])
@@ -143,12 +143,12 @@ def _refusals_as_outages() -> Iterator[None]:
         raise
 
 
-def _opens(channel: Any, queue: str, text: bytes) -> bool:
-    """Whether kombu can note it as unacked, and it doesn't misname its queue."""
+def _opens(channel: Any, lane: str | None, text: bytes) -> bool:
+    """Whether kombu can note it as unacked, and it doesn't misname the lane that it is in."""
     try:
         message = channel.Message(loads(bytes_to_str(text)), channel=channel)
         exchange, key = message.delivery_info["exchange"], message.delivery_info["routing_key"]
-        return bool(message.delivery_tag.encode() and (exchange or key == queue))
+        return bool(message.delivery_tag.encode() and (exchange or lane in (None, key)))
     except Exception:
         return False
 

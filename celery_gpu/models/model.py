@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, overload
@@ -319,6 +319,9 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 
 
 def _takes_device(model: GpuModel[Any]) -> bool:
+    with suppress(ValueError):  # a built-in without a signature
+        if model.takes_variant and list(signature_of(model.loader).parameters)[:1] == ["variant"]:
+            return False  # and any further parameter has a default
     return _accepts(model.loader, 1 + model.takes_variant)
 
 
@@ -330,17 +333,25 @@ def _check_loader(model: GpuModel[Any]) -> None:
     ):
         if function is not None and not (callable(function) and _accepts(function, 2)):
             raise ConfigurationError(f"{option} {of} must be a function that takes (model, {second}).")
+        if function is not None and (_is_async(function) or inspect.isgeneratorfunction(function)):
+            raise ConfigurationError(
+                f"{option} {of} is async or yields, so it would not run. Use a plain `def`."
+            )
     if model.switch and model.variants is None:
         raise ConfigurationError(f"switch {of} has nothing to switch between. Give variants= too.")
     names = list(signature_of(model.loader).parameters) if model.switch or not model.takes_device else []
     # One argument, under the other's name, is a slip.
-    slip = names[:1] == ["variant"] if model.takes_device else bool(variant) and names[:1] == ["device"]
+    slip = names[:1] == ["variant"] if model.takes_device else "device" in names
     if slip or not (model.takes_device or _accepts(model.loader, len(variant))):
         either = "" if model.to_device else f" or ({', '.join(['device', *variant])})"
         why = " With switch=, one load serves every variant." * bool(model.switch)
         raise ConfigurationError(f"The loader {of} must take ({', '.join(variant)}){either}.{why}")
-    if inspect.iscoroutinefunction(model.loader) or inspect.isasyncgenfunction(model.loader):
+    if _is_async(model.loader):
         raise ConfigurationError(f"The loader of the model {model.name!r} is async. Use a plain `def`.")
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _origin(model: GpuModel[Any]) -> object:

@@ -1,5 +1,7 @@
 """One loaded model that serves all of its variants."""
 
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from .model import GpuModel, resolve_model
@@ -15,3 +17,23 @@ class Switcher:
             variant, self.name = resolve_model(name).partition(":")[2], ""
             self._declared.switch(self._value, variant)
             self.name = name
+
+    @contextmanager
+    def selected(self, name: str) -> Iterator[None]:
+        before = self.name
+        try:
+            self.select(name)
+            yield
+        finally:
+            self.select(before)
+
+    def stepping(self, name: str, chunks: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Each step runs on the variant `name`, and whoever reads the chunks has their own in between."""
+        with closing(chunks):
+            while True:
+                with self.selected(name):
+                    try:
+                        chunk = next(chunks)
+                    except StopIteration as stop:
+                        return stop.value
+                yield chunk

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from ..broker import Admin, DeadLetter, aside, open_admin
 from ..broker.notices import Profile, node_name
@@ -197,9 +198,10 @@ def ask(app: Any, command: str, hostnames: Sequence[str], timeout: float, **argu
     if not (names := sorted(set(hostnames))):
         return {}
     let_bookkeeping_through()  # or a full Redis would refuse the queue for the answers
+    errors: Any = (OperationalError, RedisError, *app.connection_for_write().connection_errors)
     try:
         replies = app.control.broadcast(command, arguments, destination=names, reply=True, timeout=timeout)
-    except (OperationalError, *app.connection_for_write().connection_errors) as error:
+    except errors as error:
         raise BrokerUnavailable(f"The broker is unavailable: {str(error).rstrip('.')}.") from error
     return {name: answer for reply in replies for name, answer in reply.items() if answer}
 

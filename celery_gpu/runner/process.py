@@ -119,10 +119,11 @@ def _live(channel: Channel, tickets: int, cleanup: ExitStack) -> None:
     new_executor = functools.partial(Executor, app, outbox=outbox, tracers=tracers)
     cleanup.callback(direct.unload_all)  # what its tasks loaded by calling others directly
     gc.freeze()  # so that dropping a model need not look through the app
-    while leftovers := host(order, boot, channel, tickets, outbox, new_executor, cleanup):
+    while leftovers := host(app, order, boot, channel, tickets, outbox, new_executor, cleanup):
         if reason := leftovers.describe():
             logger.info("The runner of %s ends, since %s.", order.name, reason)
             return
+        leftovers.reset()
         channel.send(Sleep())
         order = cast("LoadModel", channel.receive())
         _name_process(order.name)

@@ -12,9 +12,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..compat import transformers
 from ..models.model import GpuModel
 from ..models.moving import movable_parts
-from . import imports
+from . import imports, torch_settings
 from .faults import describe
 from .protocol import Keep, Kept, NotKept, Sized
 
@@ -26,7 +27,7 @@ def read(
 ) -> None:
     """Run the loader, say how large its result is, and write that once the worker has made room."""
     try:
-        settings = imports.import_settings()
+        settings, torch_before = imports.import_settings(), torch_settings.current()
         value = declared.read(variant)
     except Exception as error:
         send(
@@ -36,7 +37,7 @@ def read(
         )
         return
     try:
-        if reason := _objection(declared, value):
+        if reason := _objection(declared, value, torch_settings.changed_since(torch_before)):
             send(NotKept(reason))
             return
         _save(value, counter := _Counter())
@@ -57,16 +58,11 @@ def restore(fd: int) -> Any:
     if os.pread(fd, len(_ZIP), 0) != _ZIP:
         with open(path, "rb") as file:
             return pickle.load(file)
-    return __import__("torch").load(path, mmap=True, weights_only=False)
+    with transformers.registering_networks():
+        return __import__("torch").load(path, mmap=True, weights_only=False)
 
 
-def has_changed_torch() -> bool:
-    """These belong to a process, so they neither travel with a copy nor leave with a model."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (not torch.is_grad_enabled() or torch.get_default_dtype() != torch.float32)
-
-
-def _objection(declared: GpuModel[Any], value: Any) -> str:
+def _objection(declared: GpuModel[Any], value: Any, changed_setting: str) -> str:
     if inspect.isgenerator(value) or inspect.isgeneratorfunction(inspect.unwrap(declared.loader)):
         return "its loader yields, and so has something to clean up"
     if not declared.to_device and not any(True for _ in movable_parts(value)):
@@ -75,7 +71,7 @@ def _objection(declared: GpuModel[Any], value: Any) -> str:
         )
     if imports.cuda_has_started():
         return "its loader starts CUDA"
-    return "its loader changes PyTorch's grad mode or default dtype" if has_changed_torch() else ""
+    return changed_setting and f"its loader changes PyTorch's {changed_setting}"
 
 
 def _save(value: Any, file: Any) -> None:

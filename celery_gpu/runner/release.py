@@ -33,6 +33,10 @@ def module_files() -> dict[str, str]:
     return files
 
 
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
 class ImportLog:
     def __init__(self, send: Callable[[object], None]) -> None:
         self.loading_since = math.inf

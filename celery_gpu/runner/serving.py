@@ -17,7 +17,7 @@ from ..client import direct
 from ..core.torch_memory import free_cached_memory, torch_memory
 from ..hosting import Hosted, Placement, set_placement
 from ..models.model import get_model
-from . import exits, imports, ram_copy
+from . import exits, imports, ram_copy, torch_settings
 from .calls import Executor
 from .channel import Channel
 from .faults import corrupts_context, describe, is_out_of_memory
@@ -42,13 +42,14 @@ _kept: list[Any] = []  # to the end, since an exit frees a model sooner than its
 
 
 def host(
-    order: LoadModel, boot: Boot, channel: Channel, tickets: int, outbox: Outbox,
+    app: Any, order: LoadModel, boot: Boot, channel: Channel, tickets: int, outbox: Outbox,
     new_executor: Callable[[Any], Executor], cleanup: ExitStack,
 ) -> Leftovers | None:  # fmt: skip
     """Returns what to check, if it ends by being told to drop the model."""
+    settings: dict[str, str] = {}
     try:
         set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
-        model, learnt, bad_copy = _load(order, boot, cleanup)
+        model, learnt, bad_copy = _load(order, boot, cleanup, settings)
     except BaseException as error:
         fail_load(channel, error)
         return None
@@ -69,12 +70,13 @@ def host(
         channel.on_order = threads.obey
         _serve(channel, tickets, threads.run, outbox)
         return None
+    leftovers = Leftovers(model, app, settings) if reusable else None
     executor = new_executor(model)
     executor.on_return = channel.exit_if_forked
     signal.signal(signal.SIGUSR1, executor.on_soft_time_limit)
     dropped = _serve(channel, tickets, executor.run, outbox)
     executor.close()
-    return Leftovers(model) if dropped and direct.disown() else None
+    return leftovers if dropped and direct.disown() else None
 
 
 def fail_load(channel: Channel, error: BaseException) -> None:
@@ -83,12 +85,19 @@ def fail_load(channel: Channel, error: BaseException) -> None:
     channel.send(LoadFailed(Failure.of(error)))
 
 
-def _load(order: LoadModel, boot: Boot, cleanup: ExitStack) -> tuple[Any, list[str], NotKept | None]:
-    """The model, what its loader imported, and why its copy in RAM was of no use."""
+def _load(
+    order: LoadModel, boot: Boot, cleanup: ExitStack, settings: dict[str, str]
+) -> tuple[Any, list[str], NotKept | None]:
+    """The model, what its loader imported, and why its copy in RAM was of no use.
+
+    `settings` gets PyTorch's, as they are before a copy is put on the device.
+    """
     name, declared, bad_copy = order.name, get_model(order.name), None
     if order.fd >= 0:
         try:
-            model = declared.moved(ram_copy.restore(order.fd), boot.devices[0].target)
+            model = ram_copy.restore(order.fd)
+            settings.update(torch_settings.current())
+            model = declared.moved(model, boot.devices[0].target)
         except Exception as error:
             if is_out_of_memory(error) or corrupts_context(error):
                 raise
@@ -100,6 +109,7 @@ def _load(order: LoadModel, boot: Boot, cleanup: ExitStack) -> tuple[Any, list[s
             return model, [], None
         finally:
             os.close(order.fd)
+        model = None  # which may be partly on the device
         free_cached_memory()
     before = imports.import_settings()
     context = declared.loaded(boot.devices[0].target, name.partition(":")[2])

@@ -93,7 +93,9 @@ def patient_until(state: State, room: Room, queue: Queue, copy: bool, now: float
                 most = math.inf
     waiting = sum([q.depth * q.weight for q in queue.model.queues])
     # Saving loads up only pays as far as loading on demand would fill the devices' time.
-    loading = sum([state.demand(m, now) * state.load_time(m) for m in state.recent if not m.copies])
+    loading = sum(
+        [state.demand(m, now) * state.load_time(m) for m in state.recent if not m.copies or m in victims]
+    )
     harm *= min(1.0, loading / (len(state.devices) + len(state.peers))) ** 2
     return min(queue.since + min(most, PATIENCE * harm * away / waiting), quiet)
 

@@ -12,7 +12,7 @@ from ..broker import revokes
 from ..compat.worker import after_command, extend_active_queues
 from ..core.lanes import queue_name
 from ..errors import GpuError
-from ..models.model import known_names, resolve_model
+from ..models.model import get_model, known_names, resolve_model
 lazy from .telemetry.status import report
 lazy from .telemetry.why import held, start_estimate
 
@@ -49,11 +49,16 @@ def _steer(panel: Any, name: str, *args: object) -> Any:
     return answer or {"ok": "it takes no GPU tasks"}
 
 
+def _exact(model: str) -> str:
+    """On Celery's thread, since listing variants may be slow. With `switch`, all of them are one resident."""
+    declared = get_model(model)
+    return declared.name if declared.switch and ":" not in model else resolve_model(model)
+
+
 def _for_model(name: str, help_text: str) -> None:
     def command(panel: Any, model: str = "", **_: Any) -> Any:
         try:
-            # Here, since listing variants may be slow.
-            return _steer(panel, name, resolve_model(str(model)) if _engine_of(panel) else model)
+            return _steer(panel, name, _exact(str(model)) if _engine_of(panel) else model)
         except GpuError as error:
             return {"error": str(error)}
 

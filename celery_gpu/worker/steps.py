@@ -81,7 +81,10 @@ class GpuWorker(bootsteps.StartStopStep):
             ):
                 admin.delayed()  # any question shows whether it is a kind of Redis that won't do
         let_work_through(app)
-        catch_bad_envelopes(settings.lanes.keys() - startup.own_queues(app), aside.for_unreadable)
+        lanes = settings.lanes.keys() - startup.own_queues(app)
+        catch_bad_envelopes(
+            lanes, lambda queue: aside.for_unreadable(queue if queue in lanes else settings.lanes.default)
+        )
         survive_bad_properties()
         # A sender without the task's code puts it in the bare lane.
         for lane in selection.include & settings.lanes.keys():

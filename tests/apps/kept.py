@@ -1,5 +1,6 @@
 """Models that are kept in RAM, and some that can't be. The card holds one of the large ones."""
 
+import functools
 import os
 import threading
 
@@ -42,7 +43,7 @@ declare("obese", lambda name: Weights(name, padding=80 << 20))
 declare("nested", lambda name: ("tokenizer", {"parts": [Weights(name)]}))
 declare("custom", lambda name: [Weights(name)], to_device=lambda parts, device: parts[0].to(device))
 declare("locked", lambda name: (Weights(name), threading.Lock()))
-declare("eager", lambda name: (Weights(name, "1MB"), allocate("1GB")))
+declare("cuda-at-once", lambda name: (Weights(name, "1MB"), allocate("1GB")))
 declare("unrestorable", Unrestorable)
 declare("immovable", lambda name: Weights(name).name)
 declare("slow", lambda name: (note("reading"), wait_at("read"), Weights(name))[-1])
@@ -74,14 +75,25 @@ def base():
     return Weights("base")
 
 
+first_name, remembered = None, functools.cache(lambda name: name)
+
+
 @gpu_task(name="use", model="a")
 def use(model, action=""):
     if isinstance(model, tuple):
         model = model[0] if isinstance(model[0], Weights) else model[1]["parts"][0]
     if action == "change":
         model.changes.append(1)
+        os.environ["CHANGED"] = "1"
     elif action == "keep model":
         stash.append(model)
+    elif action == "keep in a global":
+        global first_name
+        first_name = first_name or model.name
+    elif action == "keep in a cache":
+        remembered(model.name)
+    elif action == "keep on the task":
+        use.first_name = model.name
     elif action == "keep memory":
         stash.append(allocate("1GB"))
     on_card = hasattr(model, "memory")
@@ -89,6 +101,7 @@ def use(model, action=""):
         "name": getattr(model, "name", model),
         "pid": os.getpid(),
         "on_card": on_card,
+        "environment": os.environ.get("CHANGED"),
         "changes": getattr(model, "changes", 0),
     }
 
@@ -106,7 +119,13 @@ def on_y(model):
 
 @gpu_task(name="nest", model="base:x")
 def nest(model):
-    return [model.adapter, on_y(), model.adapter]
+    return [model.adapter, on_y(), model.adapter, [chunk + model.adapter for chunk in chunks_on_y()]]
+
+
+@gpu_task(name="chunks_on_y", model="base:y")
+def chunks_on_y(model):
+    for _ in range(2):
+        yield model.adapter
 
 
 @gpu_task(name="hold", model="base:x")

@@ -31,6 +31,14 @@ gpu_model(name="plain-gpt", vram="5GB", variants=["float32", "bfloat16"])(
 )
 
 
+@gpu_task(name="tune", model="sentiment")
+def tune(model):
+    import torch
+
+    torch.set_float32_matmul_precision("medium")
+    return os.getpid()
+
+
 @gpu_task(name="answer", model="sentiment")
 def answer(model, text, spoil=False):
     import torch
@@ -38,9 +46,10 @@ def answer(model, text, spoil=False):
     with torch.no_grad():
         if isinstance(model, tuple):
             tokenizer, network = model
-            logits = network(**tokenizer(text, return_tensors="pt")).logits[0, -1, :50]
+            output = network(**tokenizer(text, return_tensors="pt"), output_hidden_states=True)
+            logits = output.logits[0, -1, :50]
             is_tied = network.lm_head.weight is network.transformer.wte.weight
-            value = [logits.float(), str(logits.dtype), is_tied, network.offset]
+            value = [logits.float(), str(logits.dtype), is_tied, network.offset, len(output.hidden_states)]
         else:
             network = model if isinstance(model, torch.nn.Module) else model.model
             value = model.encode(text) if network is model else model(text)

@@ -89,7 +89,7 @@ class OnRedis:
 
     def send_worst(self):
         for text in NOT_ENVELOPES:
-            for queue in ("batch.a", "batch"):
+            for queue in ("batch.a", "batch", "celery"):
                 self.send(queue, text)
             self.client.xadd("celery_gpu:revoked", {"revoke": text})
 

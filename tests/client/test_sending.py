@@ -95,7 +95,7 @@ def test_where_is_read_as_people_write_it(where):
         ({"vram": "1GB", "name": "a,b"}, "can't be part of a queue name"),
         ({"vram": "1GB", "name": "x" * 101}, "up to 100 bytes"),
         ({"vram": "1GB", "variants": "anime"}, "Give a list of names"),
-        ({"vram": "1GB", "variants": ["anime"]}, r"must take \(device, variant\)"),
+        ({"vram": "1GB", "variants": ["anime"]}, r"or \(device, variant\)"),
         ({"vram": "1GB", "pin": True, "cache": False}, "Choose one"),
         ({"vram": "1GB", "gpus": 0}, "whole number from 1 to 64"),
         ({"vram": "1GB", "where": {"cc": "new"}}, "not a compute capability"),

@@ -66,3 +66,10 @@ def test_a_real_pipeline_loads_and_answers(load):
 def test_the_example_streams_a_real_models_answer():
     command = [sys.executable, "-m", "examples.stream_llm", "What is the capital of France?"]
     assert "Paris" in subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_not_read_without_its_device(tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    with pytest.raises(ConfigurationError, match="quantised model"):
+        huggingface.pipeline("text-generation", tmp_path, name="small-floats").read()

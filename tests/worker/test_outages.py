@@ -231,6 +231,14 @@ def test_an_endless_stream_that_nobody_reads_meets_its_limit(launch):
     assert isinstance(setup.tasks.endless.apply().result, celery_gpu.StreamTooLarge)
 
 
+def test_an_endless_stream_leaves_a_small_redis_usable(launch):
+    setup = launch("outages")
+    with configured(setup.redis, "maxmemory", "6mb"):
+        with pytest.raises(celery_gpu.StreamTooLarge, match="maxmemory"):
+            get(setup.tasks.endless.delay())
+        assert get(setup.tasks.echo.delay(1)) == 1
+
+
 def test_an_error_that_only_quotes_a_gpus_is_an_ordinary_failure(launch):
     setup = launch("outages")
     texts = ["used memory > 'maxmemory'", "CUDA out of memory.", "CUDA error: device-side assert triggered"]

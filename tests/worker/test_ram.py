@@ -4,6 +4,7 @@ import pytest
 
 import celery_gpu
 from celery_gpu import ConfigurationError, gpu_model
+from celery_gpu.metrics import collector
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
@@ -43,11 +44,15 @@ def test_a_loader_runs_once_without_a_gpu_and_one_runner_takes_model_after_model
 def test_what_a_task_changed_is_gone_after_an_eviction(setup):
     assert use(setup, "a", "change")["changes"] == use(setup, "a")["changes"] == [1]
     use(setup, "b")
-    assert use(setup, "a")["changes"] == []
+    again = use(setup, "a")
+    assert (again["changes"], again["environment"]) == ([], None)
 
 
-@pytest.mark.parametrize("hidden", [False, True], ids=["per-process figures", "totals only"])
-@pytest.mark.parametrize("action", ["keep model", "keep memory"])
+@pytest.mark.parametrize(
+    ("action", "hidden"),
+    [(f"keep {what}", hidden) for what in ("model", "memory") for hidden in (False, True)]
+    + [(f"keep {where}", False) for where in ("in a global", "in a cache", "on the task")],
+)
 def test_a_runner_in_which_a_task_left_something_behind_is_not_reused(setup, action, hidden):
     setup.cards[0].hide_processes(hidden)
     first = use(setup, "a", action)["pid"]
@@ -61,7 +66,7 @@ def test_a_runner_in_which_a_task_left_something_behind_is_not_reused(setup, act
     ("model", "cause"),
     [
         ("locked", "saving it raised TypeError"),
-        ("eager", "without a GPU, its loader raised"),
+        ("cuda-at-once", "without a GPU, its loader raised"),
         ("unrestorable", "putting its copy on the device raised ImportError"),
         ("immovable", "its loader gives a str, which has no .to(device)"),
         ("tidy", "its loader yields"),
@@ -104,6 +109,16 @@ def test_the_commands_show_copies_and_unload_drops_one(setup):
     assert len(notes("read", model="b")) == reads + 1
 
 
+def test_the_metrics_show_copies(setup):
+    use(setup, "a")
+    families = collector(lambda: celery_gpu.status(setup.app, 10)).collect()
+    samples = {
+        (each.name, each.labels.get("model")): each.value for family in families for each in family.samples
+    }
+    assert samples["celery_gpu_ram_budget_bytes", None] == 64 * 2**20
+    assert 0 < samples["celery_gpu_model_ram_bytes", "a"] < 64 * 2**20
+
+
 def test_variants_share_one_resident_and_fill_batches_of_their_own(setup):
     adapters = setup.tasks.adapters
     sent = Together(setup, [adapters.s(n).set(model=f"base:{'xy'[n % 2]}") for n in range(24)])
@@ -120,8 +135,11 @@ def test_a_switch_that_fails_costs_only_its_task_and_a_new_variant_needs_no_load
         get(adapters.apply_async([0], model="base:broken"))
     flag("new").touch()
     assert [get(adapters.apply_async([0], model=f"base:{each}")) for each in ("x", "new")] == ["x", "new"]
-    assert get(setup.tasks.nest.delay()) == ["x", "y", "x"]
+    assert get(setup.tasks.nest.delay()) == ["x", "y", "x", ["yx", "yx"]]
     assert residents(setup)["base"]["pid"] == pid
+    for command in ("unload", "load"):
+        assert setup.celery("gpu", command, "base", "--wait").returncode == 0
+    assert get(adapters.apply_async([0], model="base:y")) == "y"
 
 
 @pytest.mark.parametrize(
@@ -132,6 +150,8 @@ def test_a_switch_that_fails_costs_only_its_task_and_a_new_variant_needs_no_load
         ({"variants": ["x"], "switch": max}, lambda variant: 0, "one load serves every variant"),
         ({"variants": ["x"]}, lambda device: 0, r"must take \(variant\) or \(device, variant\)"),
         ({"to_device": max}, lambda device: 0, r"must take \(\)\."),
+        ({}, lambda *, device="cuda": 0, r"must take \(\) or \(device\)"),
+        ({"variants": ["x"], "switch": lambda model, name: (yield)}, lambda: 0, "would not run"),
         ({"to_device": "cuda"}, lambda: 0, r"takes \(model, device\)"),
     ],
 )

@@ -26,3 +26,5 @@ def test_copies_answer_like_plain_loads_even_after_a_task_has_spoilt_their_weigh
     assert [each[1:3] for each in plain[2:]] == [["torch.float32", True], ["torch.bfloat16", True]]
     assert "is not kept in RAM" not in setup.worker.log
     assert len({each["pid"] for each in again}) == 1
+    assert setup.tasks.tune.delay().get(600) != ask("minilm")["pid"]
+    assert "PyTorch's matmul precision has been changed" in setup.worker.log

@@ -96,6 +96,13 @@ class Channel:
         found = client.xread({self._key: cursor}, count=256, block=block)
         return [_entry(*each) for each in found[0][1]] if found else []
 
+    def memory_limit(self) -> int:
+        """The server's maxmemory. 0 if it has none, or doesn't say."""
+        try:
+            return int(self._connect().info("memory").get("maxmemory", 0))
+        except redis.RedisError:
+            return 0
+
     def _latest_attempt(self) -> int:
         return max((_entry(*each).attempt for each in self._client.xrevrange(self._key, count=1)), default=0)
 

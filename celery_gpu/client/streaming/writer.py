@@ -26,6 +26,8 @@ lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry
 logger = logging.getLogger(__name__)
 
 _EAGER_CALLS_KEPT = 100
+_SMALL = 256 * 1024  # bytes; a stream of this size doesn't ask how much memory Redis has
+_TOO_LARGE_KEPT = 60.0  # seconds
 _PER_CHUNK = 200  # bytes, about what keeping one costs beyond its own
 
 
@@ -57,16 +59,19 @@ def drive(task: Any, generator: Generator[Any, None, Any]) -> Any:
 class _Allowance:
     """Every chunk is kept, for late readers and for the result, so a stream has to end somewhere."""
 
-    def __init__(self, task: Any) -> None:
-        self._name = task.name
-        self._left = self._limit = channel.settings_of(task.app).max_stream_size
+    def __init__(self, task: Any, memory_limit: Callable[[], int] = int) -> None:
+        self._name, self._memory_limit, self._taken = task.name, memory_limit, 0
+        self._limit, self._raise = channel.settings_of(task.app).max_stream_size, "gpu_max_stream_size"
 
     def take(self, size: int) -> None:
-        self._left -= size + _PER_CHUNK
-        if self._left < 0:
+        before, self._taken = self._taken, self._taken + size + _PER_CHUNK
+        # A stream that filled Redis would wait for ever for the room that it holds itself.
+        if before <= _SMALL < self._taken and 0 < (share := self._memory_limit() // 4) < self._limit:
+            self._limit, self._raise = share, "Redis's maxmemory, of which it may take a quarter"
+        if self._taken > self._limit:
             raise StreamTooLarge(
                 f"{self._name} has yielded over {format_size(self._limit)}, which is all that a stream may "
-                "hold. Split its work among several tasks, or raise gpu_max_stream_size."
+                f"hold. Split its work among several tasks, or raise {self._raise}."
             )
 
 
@@ -123,7 +128,7 @@ class _Attempt:
         self._channel = channel.Channel(task.app, task.request.id)
         self._entries: list[channel.Entry] = []
         self._next: int | None = 0
-        self._allowance = _Allowance(task)
+        self._allowance = _Allowance(task, self._channel.memory_limit)
 
     def run(self, generator: Generator[Any, None, Any]) -> Any:
         task, backend = self._task, self._backend
@@ -179,7 +184,10 @@ def _announce(task: Any, request: Any, task_id: str, error: BaseException) -> No
     if request.is_eager or (only_stored and _is_stored(task, request)):
         return
     try:
-        fail = functools.partial(Channel(task.app, task_id).fail, _encode_error(task.app.backend, error))
+        stream = Channel(task.app, task_id)
+        if isinstance(error, StreamTooLarge):  # a few of these would fill Redis
+            stream.lifetime = min(stream.lifetime, _TOO_LARGE_KEPT)
+        fail = functools.partial(stream.fail, _encode_error(task.app.backend, error))
         outlast(fail, lambda fault: is_patient() and is_outage(fault))  # Celery's own thread must not wait
     except ConfigurationError:
         pass  # with no Redis there are no readers

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...runner.release import Imported, Redeclared, module_files
+from ...runner.release import Imported, Redeclared, is_installed, module_files
 from .loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Release:
         with contextlib.suppress(OSError):
             if path in self.files or not self._belongs(module, path):
                 return
-            if _is_installed(path) or os.stat(path).st_mtime < loading_since:
+            if is_installed(path) or os.stat(path).st_mtime < loading_since:
                 self._add(module, path)
             else:
                 self._generated.add(path)
@@ -97,7 +97,7 @@ class Release:
     def _add(self, module: str, path: str) -> None:
         stamp = _stamp(os.stat(path))
         self.files[path] = _File(module, _digest(path), stamp)
-        if not _is_installed(path) or module.rpartition(".")[0] not in self._modules:
+        if not is_installed(path) or module.rpartition(".")[0] not in self._modules:
             self._telling.append(path)
         self._modules.add(module)
 
@@ -214,7 +214,7 @@ class ReleaseWatch:
         known = self._release.files
         new = sorted((module, path) for module, path in notice.files.items() if path not in known)
         for module, path in new:
-            if _is_installed(path):
+            if is_installed(path):
                 self._unread.append((module, path, notice.loading_since))
             else:
                 self._release.add(module, path, notice.loading_since)
@@ -243,7 +243,7 @@ class ReleaseWatch:
 def _describe(differing: dict[str, _File]) -> str:
     if not differing:
         return ""
-    path, more = min(differing, key=lambda each: (_is_installed(each), len(each))), len(differing) - 1
+    path, more = min(differing, key=lambda each: (is_installed(each), len(each))), len(differing) - 1
     others = f", and {more:,} more file{'s differ' if more > 1 else ' differs'}" if more else ""
     return f"{path} has {'changed' if differing[path].stamp else 'gone'} since it was imported{others}"
 
@@ -262,10 +262,6 @@ def _finds(package: str, root: str) -> bool:
         if (spec := importlib.util.find_spec(package)) and spec.origin:
             return _root_of(package, spec.origin) == root
     return False
-
-
-def _is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
