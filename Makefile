@@ -22,7 +22,8 @@ endif
 
 LOUD_PIP = $(PY) -m pip install --disable-pip-version-check --constraint requirements-dev.txt
 PIP = $(LOUD_PIP) --quiet
-PYTEST = $(PY) -m pytest --numprocesses $(JOBS) --dist loadfile
+# Every worker that a test starts would otherwise compile the package, where Python may not write bytecode.
+PYTEST = $(PY) -m compileall -q celery_gpu && $(PY) -m pytest --numprocesses $(JOBS) --dist loadfile
 
 .PHONY: help demo test test-slow test-all lint test-gpu bench chaos
 .NOTPARALLEL:

@@ -71,7 +71,9 @@ def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, n
         theirs = make_room(state, device, queue.model, queue, rank, now)
         if theirs is None or price(theirs) >= ours * 0.999:
             continue
-        if not state.reached(queue.since + 2 * HEARING + (load if theirs.blockers else 0), now):
+        # A load that lands on the wrong card undoes the packing for as long as the model stays.
+        wait = FROZEN if state.binpack and not (device.peer or theirs.victims) else 2 * HEARING
+        if not state.reached(queue.since + wait + (load if theirs.blockers else 0), now):
             return True
     return False
 

@@ -34,7 +34,7 @@ class Noting(app.Task):
         note("failed", word=args[0])
 
 
-@gpu_task(name="act", model=plain, bind=True, base=Noting, **LIMITS)
+@gpu_task(name="outages.act", model=plain, bind=True, base=Noting, **LIMITS)
 def act(self, model, word):
     match arrive(word):
         case "large":
@@ -60,7 +60,7 @@ def act(self, model, word):
     return "done"
 
 
-@gpu_task(name="chat", model=plain, **LIMITS)
+@gpu_task(name="outages.chat", model=plain, **LIMITS)
 def chat(model, word):
     yield "a"
     if arrive(word) == "breaks":
@@ -73,18 +73,18 @@ def many(model, words):
     return [ValueError("a bad input") if arrive(word) == "bad" else "done" for word in words]
 
 
-@gpu_task(name="dies", model=plain, acks_late=False, base=Noting)
+@gpu_task(name="outages.dies", model=plain, acks_late=False, base=Noting)
 def dies(model, word):
     arrive(word)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@gpu_task(name="echo", model=plain)
+@gpu_task(name="outages.echo", model=plain)
 def echo(model, value):
     return value
 
 
-@gpu_task(name="endless", model=plain)
+@gpu_task(name="outages.endless", model=plain)
 def endless(model):
     try:
         for number in itertools.count():
@@ -96,7 +96,7 @@ def endless(model):
         note("closed")
 
 
-@gpu_task(name="quotes", model=plain, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
+@gpu_task(name="outages.quotes", model=plain, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
 def quotes(model, text):
     note("quoted", text=text)
     raise redis.OutOfMemoryError(text) if "maxmemory" in text else RuntimeError(text)
