@@ -96,7 +96,9 @@ def endless(model):
         note("closed")
 
 
-@gpu_task(name="outages.quotes", model=plain, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
+@gpu_task(
+    name="outages.quotes", model=plain, autoretry_for=(Exception,), max_retries=1, default_retry_delay=0
+)
 def quotes(model, text):
     note("quoted", text=text)
     raise redis.OutOfMemoryError(text) if "maxmemory" in text else RuntimeError(text)

@@ -182,6 +182,7 @@ def test_a_malformed_errback_holds_up_neither_its_model_nor_celerys_consumer(sta
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
     setup = start("-E", lease=2, env=QUICK | {"CELERY_GPU_HISTORY": "on"})
     setup.app.control.revoke_by_stamped_headers({"by": "you"})
@@ -226,6 +227,7 @@ def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("broker", ["redis", pytest.param("classic", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.slow
 def test_damaged_notices_stop_nothing(start, wire, seed):
     setup, chance = start(lease=2, conf={"gpu_lanes": {"batch": {"max_wait": 1e30}}}), random.Random(seed)
     hand = setup.hand()

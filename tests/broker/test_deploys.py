@@ -23,6 +23,7 @@ OLD = {"OLD_RELEASE": "1"}
 
 
 @pytest.mark.parametrize("copies", ["0", pytest.param("1", marks=slow)], ids=["any", "one copy"])
+@pytest.mark.slow
 def test_an_old_worker_leaves_a_new_task_to_a_worker_that_starts_later(start, broker, copies):
     setup = start(workers=0, lease=3, env={"MAX_COPIES": copies})
     old = setup.start_worker(env=OLD)
@@ -49,6 +50,7 @@ def test_an_old_worker_leaves_a_new_task_to_a_worker_that_starts_later(start, br
 
 
 @one_queue_type
+@pytest.mark.slow
 def test_an_old_worker_sends_a_later_step_that_it_lacks_to_its_lane(start):
     setup = start(workers=0)
     setup.start_worker(env=OLD)
@@ -93,6 +95,7 @@ def test_a_task_fails_when_no_worker_has_it_but_not_while_one_that_has_it_is_bus
 
 
 @one_queue_type
+@pytest.mark.slow
 def test_revokes_outlast_every_worker(start, broker):
     setup = start("-Q", "realtime")
     do, control = setup.tasks.do, setup.app.control
@@ -144,6 +147,7 @@ def test_an_old_revoke_spares_new_work_that_uses_its_id_again(hours_later, field
 
 
 @one_queue_type
+@pytest.mark.slow
 def test_workers_with_one_node_name_are_each_shown_and_steered(start):
     setup = start(workers=0)
     twins = [setup.start_worker("-Q", lane, name="same", wait=False) for lane in ("batch", "realtime")]

@@ -76,6 +76,7 @@ def test_a_sender_without_the_plugin_reaches_a_bare_lane_or_a_models_queue(start
             assert stranger.send_task("brokers.do", ["x"], queue=queue).get(timeout=40) == answer
 
 
+@pytest.mark.slow
 def test_crashing_and_unreadable_tasks_become_dead_letters_that_can_be_retried(start):
     setup = start()
     crash = setup.tasks.do.delay("crash")

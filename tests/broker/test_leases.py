@@ -47,6 +47,7 @@ def test_a_lost_workers_task_runs_elsewhere_within_20_seconds(start, number):
     finish(result)
 
 
+@pytest.mark.slow
 def test_a_worker_back_from_a_lost_lease_stops_that_work_and_cannot_ack_it(start):
     setup = start(lease=2)
     result = begin(setup)
@@ -67,6 +68,7 @@ def test_a_worker_back_from_a_lost_lease_stops_that_work_and_cannot_ack_it(start
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=slow)], ids=["killed", "frozen"]
 )
+@pytest.mark.slow
 def test_a_task_that_acks_early_fails_once_when_its_worker_is_lost(start, number):
     setup = start(lease=2)
     assert setup.tasks.once.delay().get(timeout=30) == "a/hi"
@@ -137,6 +139,7 @@ def test_a_slow_handler_on_a_healthy_worker_costs_it_nothing(start):
 
 
 @pytest.mark.parametrize("ends_meanwhile", [pytest.param(False, marks=slow), True], ids=["running", "ended"])
+@pytest.mark.slow
 def test_a_broker_restart_neither_loses_nor_repeats_and_models_stay_loaded(start, broker, ends_meanwhile):
     setup = start()
     result = begin(setup)

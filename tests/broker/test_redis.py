@@ -41,6 +41,7 @@ def works(setup):
     return nothing_is_left(setup) and "unavailable" not in setup.worker.log
 
 
+@pytest.mark.slow
 def test_a_password_a_unix_socket_and_a_key_prefix(serve, start_on, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "redis.sock"
     server = serve("--requirepass", "p@ss", "--unixsocket", str(path))
@@ -56,6 +57,7 @@ def test_a_password_a_unix_socket_and_a_key_prefix(serve, start_on, tmp_path_fac
     assert POLLING not in setup.worker.log
 
 
+@pytest.mark.slow
 def test_an_acl_user_who_may_not_use_client_tracking_or_any_dangerous_command(serve, start_on):
     rules = ["on", ">secret", "~*", "&*", "+@all", "-@dangerous", "-client", "-scan"]
     server = serve("--user", "shop", *rules, "--user", "default", "off")
@@ -149,6 +151,7 @@ def test_workers_drain_a_server_that_is_at_its_memory_limit(serve, start_on):
     assert "unavailable" not in setup.worker.log
 
 
+@pytest.mark.slow
 def test_a_worker_starts_on_a_redis_that_is_full_of_tasks_and_drains_it_into_the_same_redis(launch):
     setup = launch("tests.broker.app", workers=0, env={"BROKER_TEST_CONF": "{}"})
     setup.tasks.configure()

@@ -114,6 +114,7 @@ def broker_env(request):
     return {"CELERY_BROKER_URL": server.url}
 
 
+@pytest.mark.slow
 def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch, broker_env):
     setup = launch(APP, "-Q", "batch", workers=2, env={"CELERY_GPU_LEASE": "2", **broker_env})
     plugin = plugin_for(setup.app)

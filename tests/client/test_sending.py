@@ -286,6 +286,7 @@ def test_a_web_process_loads_no_gpu_library_and_no_database(setup):
     assert (output, depth(setup, "realtime.minilm")) == ("[]\n", 1)
 
 
+@pytest.mark.slow
 def test_a_type_checker_checks_calls():
     pytest.importorskip("mypy")
     output = python(

@@ -177,6 +177,7 @@ def test_retry_reject_and_ignore_are_never_device_faults(setup, name):
         assert len(notes("decided", word=word)) == 1
 
 
+@pytest.mark.slow
 def test_a_crash_shows_its_stack_and_is_counted_everywhere(setup):
     w = setup.tasks
     crashed = w.crash.apply_async([8], link_error=w.on_error.s())

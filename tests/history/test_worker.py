@@ -187,6 +187,7 @@ def test_a_full_disk_fails_no_task_and_is_reported(launch):
     assert len(written(file_of(setup), 6)) == 6
 
 
+@pytest.mark.slow
 def test_crashes_that_end_a_task_or_a_load_count_as_crashes_and_as_failures(launch):
     setup = launch(APP, "-Q", "batch", env=ON | {"CELERY_GPU_MAX_CRASHES": "1"})
     tasks = setup.tasks
@@ -208,6 +209,7 @@ def test_crashes_that_end_a_task_or_a_load_count_as_crashes_and_as_failures(laun
     assert [row["task"] for row in rows_at(file_of(setup), state="CRASHED")] == ["end_once"]
 
 
+@pytest.mark.slow
 def test_the_workers_own_errors_say_what_happened_and_quote_nothing(launch):
     setup = launch(APP, "-Q", "batch", env=ON)
     tasks = setup.tasks

@@ -82,6 +82,7 @@ JOB = """
 
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["figures", "no figures"])
+@pytest.mark.slow
 def test_processes_share_two_cards_with_a_foreign_one_under_random_kills(
     behind_nvml, spawn, tmp_path, hidden
 ):

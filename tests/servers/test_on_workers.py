@@ -40,6 +40,7 @@ def inside(setup, model):
     return get(send(setup, "ask", model, "/double"))
 
 
+@pytest.mark.slow
 def test_a_server_and_a_python_model_take_turns_in_one_budget(setup):
     assert list(stream(send(setup, "chat", "llm", "good day"), timeout=60)) == ["good", "day"]
     server = inside(setup, "llm")

@@ -112,6 +112,7 @@ def test_a_dead_letter_ends_the_stream(task):
         list(read(task.delay("a", "crash:always"), on_restart=lambda: None))
 
 
+@pytest.mark.slow
 def test_a_retried_dead_letter_has_a_fresh_stream(setup, task):
     result = task.apply_async(["a"], model="broken")
     with pytest.raises(FileNotFoundError):

@@ -138,6 +138,7 @@ def test_pool_restart_replaces_runners(setup):
     assert get(setup.tasks.join.delay()) == "wrapped"
 
 
+@pytest.mark.slow
 def test_purging_covers_the_lanes(launch):
     setup = launch("habits", workers=0)
     for lane in ("realtime", "interactive", "batch"):

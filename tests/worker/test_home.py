@@ -49,6 +49,7 @@ def assert_flushed(sentry, text, runner):
 
 
 @pytest.mark.parametrize("end", ["max_tasks_per_child", "shutdown"])
+@pytest.mark.slow
 def test_everything_is_flushed_at(launch, sentry, end):
     setup = launch("home", *LANES, *["--max-tasks-per-child=1"] * (end != "shutdown"), env=sentry.env)
     runner = get(setup.tasks.report.delay(end))

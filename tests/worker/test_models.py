@@ -120,6 +120,7 @@ def test_a_loader_that_hangs_is_ended_at_its_timeout(setup):
     wait_until(lambda: not residents(setup))
 
 
+@pytest.mark.slow
 def test_a_model_too_big_is_named_and_its_tasks_wait_for_another_worker(launch):
     setup = launch("lab", *LANES, cards=["8GB", "120GB"], workers=0)
     worker = setup.start_worker(*LANES, env={"CUDA_VISIBLE_DEVICES": "0"})
@@ -132,6 +133,7 @@ def test_a_model_too_big_is_named_and_its_tasks_wait_for_another_worker(launch):
 
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["per-process figures", "totals only"])
+@pytest.mark.slow
 def test_memory_that_others_use_counts_against_the_budget(setup, hidden):
     setup.cards[0].hide_processes(hidden)
     run(setup, "small")

@@ -110,6 +110,7 @@ def check(setup, outage, server, paths, model):
     assert "Evicting" not in setup.worker.log
 
 
+@pytest.mark.slow
 class TestABackendOfItsOwn:
     @pytest.fixture
     def backend(self):
@@ -168,6 +169,7 @@ class TestOneRedisForBoth:
 
 
 @pytest.mark.parametrize("database", [False, True])
+@pytest.mark.slow
 def test_a_retrys_state_that_comes_late_does_not_replace_the_outcome(launch, tmp_path, database):
     setup = launch(
         "outages", env={"CELERY_RESULT_BACKEND": f"db+sqlite:///{tmp_path}/db"} if database else {}

@@ -99,6 +99,7 @@ def test_a_slow_read_holds_no_memory_and_no_other_model(setup):
     assert get(slow)["name"] == "slow"
 
 
+@pytest.mark.slow
 def test_the_commands_show_copies_and_unload_drops_one(setup):
     use(setup, "b")
     assert "RAM" in setup.celery("gpu", "status").stdout

@@ -70,6 +70,7 @@ def test_a_spoilt_context_fails_its_task_and_replaces_the_runner(launch):
     assert started("after")["pid"] not in {run["pid"] for run in notes("run", word="spoil")}
 
 
+@pytest.mark.slow
 def test_a_lost_worker_has_its_own_higher_limit(launch):
     env = {"CELERY_GPU_LEASE": "1s", "CELERY_GPU_MAX_CRASHES": "1", "CELERY_GPU_MAX_WORKERS_LOST": "2"}
     setup = launch("lab", *LANES, env=env)
@@ -127,6 +128,7 @@ def test_a_runaway_task_does_not_become_its_models_size(setup):
     assert residents(setup)["a"]["reserved"] == 3 * GIB
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_to_load_on_one_worker_leaves_its_tasks_to_a_healthy_one(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     setup.start_worker(*LANES, env={"CUDA_VISIBLE_DEVICES": "1"})
@@ -139,6 +141,7 @@ def test_a_model_that_fails_to_load_on_one_worker_leaves_its_tasks_to_a_healthy_
     assert all_of([blocker, *results])[1:] == [f"a/{n}" for n in range(5)]
 
 
+@pytest.mark.slow
 def test_when_a_model_loads_nowhere_its_whole_backlog_gets_the_loaders_error(setup):
     flag("broken-a").touch()
     results = [setup.tasks.do.apply_async([n], model="a") for n in range(60)]
@@ -200,6 +203,7 @@ def test_a_task_far_slower_than_usual_is_flagged(launch):
     assert residents(setup)["small"]["tasks"][0]["slow"]
 
 
+@pytest.mark.slow
 def test_a_card_that_takes_one_process_holds_one_runner_at_a_time(launch):
     setup = launch("lab", workers=0)
     setup.cards[0].set_exclusive_process()

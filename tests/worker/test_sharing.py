@@ -109,6 +109,7 @@ def test_a_model_on_several_cards_waits_for_them_and_gives_them_back(launch):
     assert not any(card.out_of_memory_count for card in setup.cards)
 
 
+@pytest.mark.slow
 def test_where_keeps_a_model_to_the_right_worker_and_card(launch):
     setup = launch("lab", cards=["8GB"] * 3, workers=0)
     for card, *kind in zip(
@@ -132,6 +133,7 @@ def test_a_worker_without_a_models_files_leaves_it_until_they_arrive(launch, tmp
 
 
 @pytest.mark.parametrize(("placement", "cards"), [("spread", 3), ("Bin-Pack", 1)])
+@pytest.mark.slow
 def test_placement_spreads_or_packs(launch, placement, cards):
     setup = launch("lab", *LANES, cards=["8GB"] * 3, env={"CELERY_GPU_PLACEMENT": placement})
     for model in ("a", "b", "small"):
@@ -139,6 +141,7 @@ def test_placement_spreads_or_packs(launch, placement, cards):
     assert len({load["card"] for load in notes("loaded")}) == cards
 
 
+@pytest.mark.slow
 def test_max_copies_holds_across_workers(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     results = [send(setup, "single", "sleep:0.1") for _ in range(20)]
@@ -149,6 +152,7 @@ def test_max_copies_holds_across_workers(launch):
     assert len(notes("loading")) == 1
 
 
+@pytest.mark.slow
 def test_an_automatic_size_is_measured_and_kept_across_a_restart(launch):
     setup = launch("lab", *LANES)
     get(send(setup, "unsized"))
@@ -187,6 +191,7 @@ def test_a_fallback_is_no_copy_and_happens_whenever_the_gpu_stays_out_of_reach(l
     assert [started(word)["device"] for word in ("first", "second", "third")] == ["CPU", "GPU 0", "CPU"]
 
 
+@pytest.mark.slow
 def test_a_limited_copy_passes_to_the_worker_whose_lane_needs_it(launch):
     setup = launch("lab", "-Q", "batch")
     setup.start_worker("-Q", "realtime")
@@ -205,6 +210,7 @@ def test_a_preemptible_training_run_gives_way_to_a_higher_lane(launch):
     assert get(result) == "none/wait:go"
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_a_task_waits_for_what_others_hold(launch):
     setup = launch("lab", "-Q", "batch")
     setup.start_worker("-Q", "realtime")

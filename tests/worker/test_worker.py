@@ -17,6 +17,7 @@ from ..support import LANES, all_of, depth, get, is_alive, started
 NO_GPU = {"CELERY_GPU_DEVICES": "auto", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.slow
 def test_the_banner_and_status_show_devices_models_and_a_lane_without_a_worker(launch):
     setup = launch("lab", workers=0)
     assert "No GPU worker is running" in setup.celery("gpu", "status").stdout
@@ -84,6 +85,7 @@ def test_without_a_gpu_only_a_worker_that_names_lanes_takes_gpu_tasks(launch):
         (["--gpu-devices", "0"], NO_GPU, "hides every GPU"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_that_cannot_work_stops_and_says_why(launch, flags, env, message):
     worker = launch("lab", workers=0).start_worker(*flags, env=env, wait=False)
     assert worker.wait() != 0
@@ -91,6 +93,7 @@ def test_a_worker_that_cannot_work_stops_and_says_why(launch, flags, env, messag
     assert "Traceback" not in worker.log
 
 
+@pytest.mark.slow
 def test_a_warm_shutdown_finishes_running_tasks_and_gives_back_the_rest(launch):
     setup = launch("lab", *LANES)
     flag("slow-a").touch()
@@ -111,6 +114,7 @@ def test_a_warm_shutdown_finishes_running_tasks_and_gives_back_the_rest(launch):
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGQUIT], [signal.SIGINT, signal.SIGINT]])
+@pytest.mark.slow
 def test_a_cold_shutdown_puts_running_tasks_back_at_once(launch, signals):
     setup = launch("lab", *LANES)
     result = setup.tasks.do.delay("wait:go")
@@ -151,6 +155,7 @@ def test_the_worker_goes_on_when_its_fork_server_is_killed(launch):
     assert get(result) == "small/wait:go"
 
 
+@pytest.mark.slow
 def test_signals_are_sent_and_find_the_result_stored(launch):
     setup = launch("lab", workers=0, env={"LAB_SIGNALS": "1"})
     good, bad = setup.tasks.many.delay("x"), setup.tasks.many.delay("bad")
