@@ -17,7 +17,10 @@ ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "examples/quickstart.py"
 STAND_IN = """
 class SentenceTransformer:
-    def __init__(self, name, device):
+    def __init__(self, name):
+        self.device = None
+
+    def to(self, device):
         self.device = device
 
     def encode(self, text):

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,10 @@ class Worker(LocalProcess):
         self.wait_for(ready, "becoming ready", timeout)
 
     def _answers(self) -> bool:
-        with Celery(
-            set_as_current=False, fixups=[]
-        ) as app:  # not the app itself, which may never be imported here
+        # Not the app itself, which may never be imported here. So it lacks the options that Sentinel needs.
+        with Celery(set_as_current=False, fixups=[]) as app, suppress(ValueError):
             return bool(app.control.ping([self.name], timeout=0.25))
+        return False
 
 
 class Cluster:
