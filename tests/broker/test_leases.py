@@ -178,7 +178,11 @@ def test_a_backlog_survives_a_broker_restart_in_order(start, broker):
     wait_until(lambda: waiting(setup) == 400)
     setup.start_worker(wait=False)
     results[-1].get(timeout=90)
-    assert [int(entry["word"]) for entry in notes("run")] == list(range(400))
+    wait_until(lambda: len(notes("done")) >= 400)
+    order = [int(entry["word"]) for entry in notes("run")]
+    assert sorted(order) == list(range(400))
+    # A busy worker gives back tasks that it took ahead, and a quorum queue may then change their places.
+    assert order[0] == 0 if broker.kind == "quorum" else order == sorted(order)
 
 
 @slow

@@ -49,7 +49,13 @@ class LocalRabbitMQ(LocalServer):
             "RABBITMQ_ALLOW_INPUT": "1",  # the script then becomes the server, so that signals reach it
             "RABBITMQ_NODENAME": _NODE,
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": " ".join(
-                [*_ERLANG_FLAGS, f"-erl_epmd_port {unused}", f"-setcookie c{secrets.token_hex(16)}"]
+                [
+                    # A delay that ends during a restart would otherwise take three more minutes.
+                    "-rabbit dead_letter_worker_publisher_confirm_timeout 3000",
+                    *_ERLANG_FLAGS,
+                    f"-erl_epmd_port {unused}",
+                    f"-setcookie c{secrets.token_hex(16)}",
+                ]
             ),
             "RABBITMQ_CONFIG_FILE": str(config),
             "RABBITMQ_CONFIG_FILES": str(self.folder / "conf.d"),
