@@ -78,7 +78,7 @@ def base():
 first_name, remembered = None, functools.cache(lambda name: name)
 
 
-@gpu_task(name="use", model="a")
+@gpu_task(name="kept.use", model="a")
 def use(model, action=""):
     if isinstance(model, tuple):
         model = model[0] if isinstance(model[0], Weights) else model[1]["parts"][0]
@@ -106,29 +106,29 @@ def use(model, action=""):
     }
 
 
-@gpu_task(name="adapters", model=base, batch_size=8)
+@gpu_task(name="kept.adapters", model=base, batch_size=8)
 def adapters(model, items):
     note("batch", words=[f"{model.adapter}{item}" for item in items])
     return [model.adapter] * len(items)
 
 
-@gpu_task(name="on_y", model="base:y")
+@gpu_task(name="kept.on_y", model="base:y")
 def on_y(model):
     return model.adapter
 
 
-@gpu_task(name="nest", model="base:x")
+@gpu_task(name="kept.nest", model="base:x")
 def nest(model):
     return [model.adapter, on_y(), model.adapter, [chunk + model.adapter for chunk in chunks_on_y()]]
 
 
-@gpu_task(name="chunks_on_y", model="base:y")
+@gpu_task(name="kept.chunks_on_y", model="base:y")
 def chunks_on_y(model):
     for _ in range(2):
         yield model.adapter
 
 
-@gpu_task(name="hold", model="base:x")
+@gpu_task(name="kept.hold", model="base:x")
 def hold(model, gate):
     note("holding", gate=gate)
     wait_at(gate)

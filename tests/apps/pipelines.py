@@ -31,7 +31,7 @@ gpu_model(name="plain-gpt", vram="5GB", variants=["float32", "bfloat16"])(
 )
 
 
-@gpu_task(name="tune", model="sentiment")
+@gpu_task(name="pipelines.tune", model="sentiment")
 def tune(model):
     import torch
 
@@ -39,7 +39,7 @@ def tune(model):
     return os.getpid()
 
 
-@gpu_task(name="answer", model="sentiment")
+@gpu_task(name="pipelines.answer", model="sentiment")
 def answer(model, text, spoil=False):
     import torch
 
