@@ -78,6 +78,7 @@ def test_an_old_worker_sends_a_later_step_that_it_lacks_to_its_lane(start):
 
 
 @one_queue_type
+@pytest.mark.slow
 def test_a_task_fails_when_no_worker_has_it_but_not_while_one_that_has_it_is_busy(start):
     setup = start(workers=0, lease=2, env={"CELERY_GPU_UNKNOWN_TASK_WAIT": "1s"})
     setup.wait_until_ready(setup.start_worker(env=OLD, wait=False), setup.start_worker(wait=False))

@@ -54,6 +54,7 @@ def test_tasks_go_to_the_worker_that_has_their_model_and_status_shows_both(start
     assert [worker["answering"] for worker in workers] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_countdown_waits_in_the_broker_and_outlives_the_worker_that_saw_it(start):
     setup = start(workers=2)
     began = time.time()

@@ -38,6 +38,7 @@ def test_every_command_answers_without_workers_and_fails_plainly_without_a_broke
         assert "is unavailable" in gpu(*command.split(), status=1)
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_faults_and_says_how_to_fix_them(launch):
     setup = launch(APP, workers=0, redis_options=["--maxmemory-policy", "allkeys-lru"])
     setup.tasks.work.apply_async(lane="realtime", ignore_result=True)

@@ -113,6 +113,7 @@ def test_celerys_own_control_command_steers_too(setup):
     wait_until(lambda: "left" in resident(setup))
 
 
+@pytest.mark.slow
 def test_only_the_destination_is_steered_and_a_preloaded_model_stays_unloaded(launch):
     setup = launch(APP, "-Q", "batch", workers=2, env={"COMMANDS_PRELOAD": "1"})
     wait_until(lambda: sum(len(row["copies"]) for row in gpu_json("models", "warm", "-t", "20")) == 2)

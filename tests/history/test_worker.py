@@ -127,6 +127,7 @@ class TestOneWorkersDay:
         assert [row["task_id"] for row in json.loads(done.stdout)["attempts"]] == [day.sent["plain"].id]
 
 
+@pytest.mark.slow
 def test_a_locked_database_holds_up_no_task_and_a_killed_worker_leaves_no_writer(launch):
     setup = launch(APP, "-Q", "batch", env=ON)
     with contextlib.closing(sqlite3.connect(file_of(setup))) as holder:

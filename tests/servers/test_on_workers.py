@@ -102,6 +102,7 @@ def test_a_remote_server_evicts_nothing(setup):
     assert {"python", "far"} <= residents(setup).keys()
 
 
+@pytest.mark.slow
 def test_an_attached_server_is_freed_on_eviction_and_when_its_runner_or_worker_is_killed(setup, others):
     comfy = others[0]
 

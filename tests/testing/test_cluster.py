@@ -72,6 +72,7 @@ def test_a_worker_that_cannot_start_raises_with_its_log(gpu_cluster):
         gpu_cluster("tests.apps.stock").start_worker("--no-such-flag")
 
 
+@pytest.mark.slow
 def test_a_users_failing_test_shows_the_workers_log(tmp_path):
     (tmp_path / "shop.py").write_text("import celery; app = celery.Celery('shop')")
     (tmp_path / "test_shop.py").write_text(

@@ -117,11 +117,13 @@ def test_batch_wait_holds_a_short_batch_until_it_is_full_or_due(setup):
     assert started("lone")["at"] >= sent + 1.4
 
 
+@pytest.mark.slow
 def test_thousands_of_short_tasks_each_run_once_with_their_own_result(setup):
     results = [setup.tasks.whatever.delay(n) for n in range(1500)]
     assert all_of(results) == list(range(1500))
 
 
+@pytest.mark.slow
 def test_a_short_task_that_turns_out_long_holds_up_neither_earlier_results_nor_later_messages(launch):
     setup = launch("lab", workers=0)
     words = [*range(200), "wait:long", *range(200, 220)]

@@ -95,6 +95,7 @@ def test_keep_alive_pin_cache_and_cleanup(setup):
     assert "pinned" in residents(setup)
 
 
+@pytest.mark.slow
 def test_a_preloaded_model_is_loaded_before_any_task(launch):
     setup = launch("lab", *LANES, env={"LAB_PRELOAD": "1"})
     wait_until(lambda: notes("loaded", model="early"))
@@ -182,6 +183,7 @@ def test_later_loads_find_their_libraries_imported_and_draw_their_own_random_num
     assert first != second
 
 
+@pytest.mark.slow
 def test_work_goes_to_the_worker_that_has_its_model(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     for index in "01":
@@ -194,6 +196,7 @@ def test_work_goes_to_the_worker_that_has_its_model(launch):
     assert len({run["worker"] for run in notes("run")}) == 1
 
 
+@pytest.mark.slow
 def test_a_preemptible_task_gives_way_and_in_the_end_finishes(launch):
     setup = launch("lab", *LANES, env={"CELERY_GPU_MAX_PREEMPTIONS": "2"})
     result = setup.tasks.yielding.delay("wait:go")

@@ -233,6 +233,7 @@ def test_an_endless_stream_that_nobody_reads_meets_its_limit(launch):
     assert isinstance(setup.tasks.endless.apply().result, celery_gpu.StreamTooLarge)
 
 
+@pytest.mark.slow
 def test_an_endless_stream_leaves_a_small_redis_usable(launch):
     setup = launch("outages")
     with configured(setup.redis, "maxmemory", "6mb"):

@@ -34,6 +34,7 @@ def test_a_task_whose_runner_crashes_is_tried_three_times_in_all(setup):
     assert "signal 9" in letter.reason
 
 
+@pytest.mark.slow
 def test_batch_mates_of_a_crash_run_one_by_one_and_are_not_charged(launch):
     setup = launch("lab", workers=0)
     results = [setup.tasks.many.delay(word) for word in ("x", "crash:99", "y")]
@@ -61,6 +62,7 @@ def test_a_runner_that_dies_loading_costs_its_task_one_try(setup):
     assert len(notes("loading", model="a")) == 3
 
 
+@pytest.mark.slow
 def test_a_spoilt_context_fails_its_task_and_replaces_the_runner(launch):
     setup = launch("lab", workers=0)
     results = [setup.tasks.many.delay(word) for word in ("x", "spoil", "y")]

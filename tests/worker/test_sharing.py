@@ -55,6 +55,7 @@ def test_a_load_from_the_ledgers_line_claims_nothing_behind_a_long_task(launch):
     assert all_of([running, behind]) == ["small/wait:go", "a/hi"]
 
 
+@pytest.mark.slow
 def test_a_reservation_makes_a_worker_evict_only_what_it_must(launch):
     setup = launch("lab", *LANES)
     for model in ("a", "b", "pinned"):
@@ -166,6 +167,7 @@ def test_an_automatic_size_is_measured_and_kept_across_a_restart(launch):
     assert "modest (5 GiB)" in setup.workers[-1].log
 
 
+@pytest.mark.slow
 def test_a_task_that_has_waited_long_enough_falls_back_to_the_cpu(launch):
     setup = launch("lab", *LANES, env={"CELERY_GPU_RAM_BUDGET": "8GB"})
     get(send(setup, "roomy", "first"))
@@ -226,6 +228,7 @@ def test_a_pinned_model_does_not_keep_a_training_run_from_failing(launch):
     assert [type(outcome) for outcome in outcomes] == [celery_gpu.OutOfMemory, str]
 
 
+@pytest.mark.slow
 def test_a_long_task_does_not_keep_a_breaker_from_closing(launch):
     setup = launch("lab", *LANES)
     setup.tasks.training.delay("wait:never")
@@ -234,6 +237,7 @@ def test_a_long_task_does_not_keep_a_breaker_from_closing(launch):
     assert get(send(setup, "small")) == "small/hi"
 
 
+@pytest.mark.slow
 def test_an_app_that_sets_cuda_visible_devices_does_not_unpin_its_runners(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     setup.start_worker(*LANES, env={"LAB_VISIBLE": "0,1"})

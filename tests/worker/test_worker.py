@@ -146,6 +146,7 @@ def test_what_a_task_started_ends_with_its_runner(launch):
     assert [runners.count(pid) for pid in dict.fromkeys(runners)] == [1, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_worker_goes_on_when_its_fork_server_is_killed(launch):
     setup = launch("lab", *LANES)
     result = setup.tasks.do.delay("wait:go")
