@@ -18,6 +18,8 @@ from .base import CONTEXT, HEADROOM, Device, Reading, no_preallocation
 
 __all__ = ["CONTEXT", "HEADROOM", "devices", "has_driver"]
 
+_LARGE_CONTEXT = CONTEXT * 3 // 2  # on an H200, with cuBLAS and cuDNN, a context takes 726 MiB
+
 UNIFIED_SHARE = 0.9  # of RAM, for all programs together; when RAM runs out, the whole host stalls
 
 _CONTROL_DEVICE = Path("/dev/nvidiactl")
@@ -165,17 +167,18 @@ def _device(which: int | mig.Instance) -> Device:
         uuid, memory = nvml.nvmlDeviceGetUUID(handle), _memory(handle)
         name = nvml.nvmlDeviceGetName(handle)
     total = memory.total if memory else cpu.total_memory()
+    capability = _compute_capability(card)
     device = NvidiaDevice(
         uuid=uuid,
         label=label,
         name=name,
         total=total,
         default_budget=max(0, total - HEADROOM) if memory else int(total * UNIFIED_SHARE),
-        context=CONTEXT,
+        context=_LARGE_CONTEXT if capability and capability >= (9, 0) else CONTEXT,
         target="cuda:0",
         env={selection.VISIBLE: uuid, **no_preallocation()},
         index=index,
-        compute_capability=_compute_capability(card),
+        compute_capability=capability,
         one_process=_takes_one_process(card),
         unified=not memory,
     )

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ..client.batched_task import BatchedTask
@@ -89,5 +90,15 @@ def _own_modules(of_tasks: frozenset[str], imported: int) -> frozenset[str]:
         name
         for name, file in module_files().items()
         if (package := name.partition(".")[0]) not in _NOT_THE_APP
-        and (package in packages or (file.startswith("/") and not is_installed(file)))
+        and (package in packages or (file.startswith("/") and not _is_library(file)))
     )
+
+
+def _is_library(file: str) -> bool:
+    return is_installed(file) or file.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    """Such as those that `pip install --target` has filled."""
+    return tuple(f"{each}/" for each in sys.path if each and any(Path(each).glob("*.dist-info")))
