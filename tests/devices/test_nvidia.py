@@ -35,6 +35,11 @@ def test_every_card_is_found_with_its_budget_and_pinned_by_uuid(cards, monkeypat
     }
 
 
+def test_hopper_and_later_cards_reserve_a_larger_context(cards):
+    cards[1].describe(compute_capability=(9, 0))
+    assert [each.context for each in discover("auto", lanes_named=False)[:2]] == [512 * MIB, 768 * MIB]
+
+
 @pytest.mark.parametrize("vendor", ["nvidia", "simulated"])
 def test_a_card_tells_its_vendor_index_name_and_compute_capability(cards, vendor):
     cards[1].describe("NVIDIA A100", (8, 0))
