@@ -15,6 +15,7 @@ _RETURN_SLACK = 32 * MIB
 _SLEEP_SECONDS = 120.0
 _DROP_SECONDS = 10.0
 _DROP_SHOWS_WITHIN = 0.25
+_SIMULATED_CONTEXT = 512 * MIB
 _SPARE_SECONDS = 60.0  # how long a runner waits for another model
 
 
@@ -81,8 +82,9 @@ class Evictions:
                 held = max(
                     held, usage.foreign - resident.foreign_at_load
                 )  # what its tasks kept looks foreign
-            # Libraries' kernels can double a context.
-            too_much = resident.reusable and held > min(2 * resident.device.device.context, resident.reserved)
+            # Libraries' kernels can double a context. A simulated card declares none, but may be given one.
+            allowed = 2 * resident.device.device.context or _SIMULATED_CONTEXT
+            too_much = resident.reusable and held > min(allowed, resident.reserved)
             if too_much and not unreadable and self._out.now < deadline:
                 self._out.later(pause, lambda: check(2 * pause))
             elif too_much or unreadable:
