@@ -15,6 +15,8 @@ from celery.backends.redis import RedisBackend
 from kombu.transport.redis import Channel
 from redis.exceptions import OutOfMemoryError
 
+from .pools import mark_pools
+
 HEADROOM = (resources.files(__package__) / "headroom.lua").read_text()
 _NO_CEILING = "redis.pcall('DEL', (KEYS[1] or '') .. ':celery_gpu:nothing')\n"
 _COMMANDS = """local replies, at = {}, 2
@@ -34,7 +36,7 @@ _is_worker = False
 def let_bookkeeping_through() -> None:
     """kombu's bindings and unacked messages. They don't pile up, and a refusal loses the message in hand."""
     _patch_clients()
-    _mark_pools(Channel, _NO_CEILING)
+    mark_pools(Channel, _PRELUDE, _NO_CEILING)
 
 
 def let_work_through(app: Any) -> None:
@@ -44,7 +46,7 @@ def let_work_through(app: Any) -> None:
         return
     _is_worker = True
     let_bookkeeping_through()
-    _mark_pools(RedisBackend, HEADROOM)
+    mark_pools(RedisBackend, _PRELUDE, HEADROOM)
     if isinstance(app.backend, RedisBackend):
         give_headroom(app.backend.client.connection_pool)
 
@@ -53,18 +55,6 @@ def give_headroom(pool: Any) -> None:
     """In a worker or a runner, for a pool that holds results."""
     if _is_worker:
         setattr(pool, _PRELUDE, HEADROOM)
-
-
-@functools.cache
-def _mark_pools(owner: Any, prelude: str) -> None:
-    stock = owner._create_client
-
-    def create_client(*args: Any, **kwargs: Any) -> Any:
-        client = stock(*args, **kwargs)
-        setattr(client.connection_pool, _PRELUDE, prelude)
-        return client
-
-    owner._create_client = create_client
 
 
 @functools.cache

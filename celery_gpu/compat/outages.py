@@ -21,6 +21,7 @@ from kombu.exceptions import OperationalError
 from kombu.transport.redis import Channel
 
 from ..errors import BrokerUnavailable
+from .pools import mark_pools
 
 logger = logging.getLogger(__name__)
 _redis_backend: Any = redis_backend
@@ -138,8 +139,8 @@ def _patch() -> None:
     _wrap(redis.Redis, "execute_command", _command)
     _wrap(redis.client.Pipeline, "execute", _transaction)
     _wrap(redis.client.Pipeline, "annotate_exception", _annotate)
-    _mark_pools(RedisBackend, "results")
-    _mark_pools(Channel, "messages")
+    mark_pools(RedisBackend, _ROLE, "results")
+    mark_pools(Channel, _ROLE, "messages")
     # If the reply to a chord's last part is lost, the second try must still find that it was the last.
     _redis_backend.CHORD_PART_RETURN_LUA = _redis_backend.CHORD_PART_RETURN_LUA.replace(
         "if redis.call('SET', ckey,", "if redis.call('GET', ckey) == claim_token or redis.call('SET', ckey,"
@@ -157,17 +158,6 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
         return around(functools.partial(stock, *args, **kwargs), *args, **kwargs)
 
     setattr(owner, name, method)
-
-
-def _mark_pools(owner: Any, role: str) -> None:
-    stock = owner._create_client
-
-    def create_client(*args: Any, **kwargs: Any) -> Any:
-        client = stock(*args, **kwargs)
-        setattr(client.connection_pool, _ROLE, role)
-        return client
-
-    owner._create_client = create_client
 
 
 def _only_timed(call: Callable[[], Any], /, *_: Any, **__: Any) -> Any:

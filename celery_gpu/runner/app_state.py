@@ -67,8 +67,7 @@ class _Walk:
     def _inside(self, value: Any) -> list[tuple[object, Any]]:
         kind = type(value)
         if kind in (dict, collections.defaultdict, collections.OrderedDict):
-            value, kind = list(value.values()), list
-            return [("size", len(value)), *enumerate(value[:_MOST_ITEMS])]
+            return [("size", len(value)), *enumerate(list(itertools.islice(value.values(), _MOST_ITEMS)))]
         if kind in (list, set, collections.deque):
             return [("size", len(value)), *enumerate(itertools.islice(value, _MOST_ITEMS))]
         if kind is _CACHE:

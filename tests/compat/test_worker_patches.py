@@ -176,7 +176,7 @@ def fill(client, restore):
 
     yield fill
     full_redis._patch_clients.cache_clear()
-    full_redis._mark_pools.cache_clear()
+    full_redis.mark_pools.cache_clear()
 
 
 def test_a_full_redis_takes_kombus_bookkeeping_but_no_senders_message(app, client, fill):
