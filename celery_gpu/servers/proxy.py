@@ -98,6 +98,7 @@ class _Exchange:
             session.backend.prepare(endpoint.api, request)
         except (TypeError, ValueError) as error:
             raise ServerError(f"This request has a value of the wrong kind: {error}") from error
+        session.sending(server, request)
         url, upgrading = urlsplit(endpoint.api.url), any(name == b"upgrade" for name, _ in head.headers)
         headers: list[Any] = [("Host", url.netloc), ("Connection", "upgrade" if upgrading else "close")]
         headers += [("Content-Length", str(len(request.body))), *_passed_on(head)]
@@ -139,6 +140,7 @@ class _Exchange:
                 session.heard(endpoint, request, ending)  # first: a client may hang up once it has read this
                 self._reply(h11.Data(event.data))
             elif isinstance(event, h11.EndOfMessage):
+                request.answered = True
                 self._reply(h11.EndOfMessage())
                 return
             elif isinstance(event, h11.InformationalResponse) and event.status_code == 101:

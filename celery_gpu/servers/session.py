@@ -27,7 +27,7 @@ class Session:
         self.fault = ""  # how the server failed its latest request
         self.crashed = False  # and said so only inside an answer, which the task may take for whole
         self.over = threading.Event()
-        self._sockets: set[socket.socket] = set()
+        self._sockets: dict[socket.socket, Request | None] = {}
         self._lock, self._choosing = threading.Lock(), threading.Lock()
 
     def connect(self) -> tuple[Endpoint, socket.socket]:
@@ -80,13 +80,21 @@ class Session:
             if self.over.is_set():
                 connection.close()
                 raise ServerError("This task is over.")
-            self._sockets.add(connection)
+            self._sockets[connection] = None
         return connection
+
+    def sending(self, connection: socket.socket, request: Request) -> None:
+        with self._lock:
+            self._sockets[connection] = request
 
     def hang_up(self, connection: socket.socket) -> None:
         with self._lock:
-            self._sockets.discard(connection)
+            self._abandon(self._sockets.pop(connection, None))
             connection.close()
+
+    def _abandon(self, request: Request | None) -> None:
+        if request and not request.answered and self.endpoint:
+            self.backend.abandoned(self.endpoint.api, request)
 
     def broke(self, endpoint: Endpoint, how: str) -> ServerError:
         if self.over.is_set():
@@ -108,7 +116,8 @@ class Session:
         """A server stops generating when the request's connection closes."""
         with self._lock:
             self.over.set()
-            for connection in self._sockets:
+            for connection, request in self._sockets.items():
+                self._abandon(request)
                 with suppress(OSError):
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath any TLS
 

@@ -245,6 +245,7 @@ class Llama(Double):
 
 class Ollama(Double):
     size, spilled, loaded, loads, lost_unloads = 1024 * MIB, 0, None, 0, 0
+    stuck = False  # it answers no prompt until the model is loaded anew
     crash = "model runner has unexpectedly stopped"
 
     def __init__(self, **settings):
@@ -288,6 +289,7 @@ class Ollama(Double):
 
     def drop(self):
         self.loaded = self.memory = None
+        self.stuck = False
 
     def on_api_generate(self, body):
         if body.get("keep_alive") == 0 and not body.get("prompt"):
@@ -298,6 +300,8 @@ class Ollama(Double):
         if "embed" in body["model"]:
             return 400, {"error": "this model does not support generate"}
         self.schedule(body)
+        while self.stuck and body.get("prompt"):
+            time.sleep(0.01)
         if body.get("prompt") == "crash":
             lines = [{"response": "a"}, {"error": self.crash}]
             return (json.dumps(line) + "\n" for line in lines)

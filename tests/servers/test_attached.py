@@ -50,6 +50,24 @@ def test_an_ollama_model_is_held_by_a_lease_that_never_loads_it(load, serve, mon
         assert double.loaded is None
 
 
+@pytest.mark.parametrize(("stuck", "loads"), [(False, 1), (True, 2)])
+def test_ollama_is_reloaded_only_if_an_abandoned_answer_has_left_it_stuck(
+    load, serve, monkeypatch, stuck, loads
+):
+    monkeypatch.setattr("celery_gpu.servers.backends.ollama.PROBE_SECONDS", 0.5 if stuck else 30)
+    double = serve(Ollama())
+    with load(ollama("tiny", url=double.url)) as resident:
+        with resident.for_task("revoked") as server:
+            answer = server.chat("forever")
+            next(answer)
+        double.stuck = stuck
+        for task in ("next", "later"):
+            with resident.for_task(task) as server:
+                assert server.post("/api/generate", {"prompt": task})["response"] == task
+        prompts = [body["prompt"] for body in double.sent_to("/api/generate") if "prompt" in body]
+        assert (double.loads, prompts) == (loads, [".", "next", "later"])
+
+
 def test_an_embedding_model_is_loaded_by_its_own_route(load, serve):
     double = serve(Ollama())
     with load(ollama("embedder", url=double.url)):

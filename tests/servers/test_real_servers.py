@@ -129,7 +129,10 @@ def test_a_revoke_stops_the_generation_and_keeps_the_server(setup, model):
     with pytest.raises(TaskRevokedError):
         list(chunks)
     wait_until(lambda: serving[-1].cpu_percent(0.3) < 5, 5)
-    assert is_letters("".join(get(chat(setup, model))), 8) and processes(setup, model) == serving
+    assert is_letters("".join(get(chat(setup, model))), 8)
+    # Ollama sometimes needs its model loaded anew, in a new process.
+    kept = slice(-1 if model in ("ollama", "theirs") else None)
+    assert processes(setup, model)[kept] == serving[kept]
 
 
 @pytest.mark.parametrize(

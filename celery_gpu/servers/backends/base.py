@@ -37,6 +37,7 @@ class Request:
     path: str
     body: bytes
     jobs: list[str] = field(default_factory=list)  # the task's work that outlives its requests
+    answered: bool = False  # to the end
 
     def json(self) -> dict[str, Any] | None:
         try:
@@ -100,6 +101,10 @@ class Backend(ABC):
     def heard(self, request: Request, ending: bytes) -> str:
         """Sees the end of each answer so far. Returns what it says of a crash, if anything."""
         return ""
+
+    def abandoned(self, api: Api, request: Request) -> None:
+        """The request's connection has been closed in mid-answer."""
+        return
 
     def cancel(self, api: Api, jobs: list[str]) -> None:
         """Stop what a task began, where closing its connections doesn't."""

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...sizing import llama
 from ...sizing.result import DEFAULT_CONTEXT, LIBRARIES_SIZE
 from ...units import GIB, MIB, format_size
 from ..api import Api
+from ..spec import Spec
 from .base import PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request, beyond_reservation
 
 # An attached model is kept this long at a time, so it goes even if its worker's whole container is killed.
@@ -25,6 +27,7 @@ RENEW_EVERY = 60.0
 _MARGIN = 1.1  # Ollama plans with larger buffers than llama.cpp, and spills if they don't fit
 _NATIVE = ("/api/generate", "/api/chat", "/api/embed", "/api/embeddings")
 _LIBRARY = "registry.ollama.ai/library/"
+_DONE = re.compile(rb'"done": ?true|data: \[DONE\]')
 _CRASH = re.compile(
     rb'"(?:error|message)": ?"([^"]*(?:runner has unexpectedly stopped|error reading llama-server'
     rb"|(?:runner|llama-server) process (?:has term|no longer)"
@@ -38,6 +41,11 @@ class Ollama(Backend):
     _renewed_at = float("inf")
     _route = "/api/generate"
     _own_context: int | None = None  # what a request that states none gets, if that is known
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._may_be_stuck: set[str] = set()  # URLs
+        self._checking = threading.Lock()
 
     @property
     def _context(self) -> int:
@@ -165,6 +173,7 @@ class Ollama(Backend):
             if remote:
                 return
             raise self.refuse_other_model(body["model"])
+        self._unload_if_stuck(api)
         if remote and not self.spec.context:
             pass
         elif native:
@@ -179,7 +188,31 @@ class Ollama(Backend):
 
     def heard(self, request: Request, ending: bytes) -> str:
         """Ollama outlives the process that runs its model, and reports that one's end under status 200."""
+        request.answered |= bool(_DONE.search(ending))  # a client may hang up as soon as it has read this
         return crash[1].decode(errors="replace") if (crash := _CRASH.search(ending)) else ""
+
+    def abandoned(self, api: Api, request: Request) -> None:
+        if self._route == "/api/generate" and request.method == "POST":
+            self._may_be_stuck.add(api.url)
+
+    def _unload_if_stuck(self, api: Api) -> None:
+        """Ollama can lose a model's slot for good when a reader hangs up (ollama/ollama#17131).
+
+        It then looks healthy, but no request is answered until the model has been loaded anew.
+        """
+        with self._checking:
+            if api.url not in self._may_be_stuck:
+                return
+            self._may_be_stuck.remove(api.url)
+            if not (loaded := self._loaded(api)):
+                return
+            options = {"num_predict": 1, "num_ctx": loaded.get("context_length")}
+            body = {"model": self.model, "prompt": ".", "stream": False, "options": options}
+            try:
+                api.post(self._route, self._held(body) if self.place else body, timeout=PROBE_SECONDS)
+            except ServerError:
+                with suppress(TimeoutError):  # it goes once the requests that it is still answering end
+                    self.unload(api)
 
     @property
     def _alias(self) -> str:
