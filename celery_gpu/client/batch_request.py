@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 from uuid import uuid4
 
@@ -26,16 +26,29 @@ class SplitBatch(Exception):
 class BatchRequest:
     """Reading a field in which the items differ splits the batch by that field."""
 
-    __slots__ = ("_own", "_shared", "_split", "each")
+    __slots__ = ("_each", "_own", "_saved", "_shared", "_split")
     _protected = 1  # so that Celery's `Task.__call__` leaves it as it is
 
     def __init__(self, each: Sequence[Any]) -> None:
-        fields: dict[str, Any] = {"each": each, "_shared": {}, "_split": None, "_own": None}
+        fields: dict[str, Any] = {"_each": each, "_shared": {}, "_split": None, "_own": None, "_saved": []}
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        return f"<the requests of a batch of {len(self.each)}>"
+        return f"<the requests of a batch of {len(self._each)}>"
+
+    @property
+    def each(self) -> Sequence[Any]:
+        if not self._saved:  # only now, since most functions never look
+            _save([vars(request) for request in self._each], self._saved, set())
+        each: Sequence[Any] = self._each
+        return each
+
+    def restore(self) -> None:
+        """Undo what the function has changed in the requests."""
+        for container, content in self._saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
 
     def __getattr__(self, name: str) -> Any:
         if name == "children" and _reader_is_celery():
@@ -100,7 +113,7 @@ class _Mappings(Mapping[Any, Any]):
         return self._each[0][key]
 
     def __iter__(self) -> Iterator[Any]:
-        if len(parts := _by_value([mapping.keys() for mapping in self._each])) > 1:
+        if len(parts := by_value([mapping.keys() for mapping in self._each])) > 1:
             self._split(self._name, parts)
         return iter(self._each[0])
 
@@ -111,16 +124,24 @@ class _Mappings(Mapping[Any, Any]):
         return all(self._each) or bool(len(self))
 
     def __repr__(self) -> str:
-        self._split(self._name, _by_value(self._each))
+        self._split(self._name, by_value(self._each))
+
+
+def _save(values: Iterable[Any], saved: list[tuple[Any, Any]], seen: set[int]) -> None:
+    for value in values:
+        if type(value) in (dict, list, set) and id(value) not in seen:
+            seen.add(id(value))
+            saved.append((value, value.copy()))
+            _save(value.values() if type(value) is dict else value, saved, seen)
 
 
 def _differing(values: list[Any], name: str, split: _Split) -> _Mappings:
     if not all(isinstance(value, dict) for value in values):
-        split(name, _by_value(values))
+        split(name, by_value(values))
     return _Mappings(values, name, split)
 
 
-def _by_value(values: Sequence[Any]) -> list[list[int]]:
+def by_value(values: Sequence[Any]) -> list[list[int]]:
     parts: list[list[int]] = []
     for position, value in enumerate(values):
         if part := next((part for part in parts if same(values[part[0]], value)), None):

@@ -143,7 +143,6 @@ class BatchedTask[**P, R](GpuTask[P, R]):
         request = BatchRequest(requests) if count > 1 else requests[0]
         check = request.check if count > 1 else lambda: None
         raised: list[Exception] = []
-        before = [(each.__dict__, each.__dict__.copy()) for each in requests] if count > 1 else ()
 
         def run(*args: Any, **kwargs: Any) -> list[Any]:
             """What can go wrong does so in here, where a transaction around it sees that."""
@@ -168,9 +167,8 @@ class BatchedTask[**P, R](GpuTask[P, R]):
                 raise raised[-1]
             return self._one_each(returned, count)
         except Exception:
-            for fields, saved in before:  # its items run again, as if this call had never been made
-                fields.clear()
-                fields.update(saved)
+            if count > 1:  # its items run again, as if this call had never been made
+                request.restore()
             raise
         finally:
             raised.clear()  # a traceback keeps tensors allocated

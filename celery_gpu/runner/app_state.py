@@ -5,7 +5,8 @@ A task may keep something of its model's there, such as a tokenizer. The next mo
 
 import collections
 import functools
-import itertools
+import gc
+import operator
 import sys
 import threading
 import types
@@ -17,13 +18,26 @@ from ..client.batched_task import BatchedTask
 from ..client.task import GpuTask
 from .release import is_installed, module_files
 
-_DEPTH, _MOST_ITEMS = 4, 100
+_DEPTH, _MOST_ITEMS, _MOST_VALUES = 8, 100, 20_000
 _NOT_THE_APP = {"celery_gpu", "celery", "__main__", "__mp_main__", *sys.stdlib_module_names}
 _CELERYS = frozenset(dir(BatchedTask))
 _CACHE = type(functools.cache(len))
+_CONTAINERS = (dict, collections.defaultdict, collections.OrderedDict, list, tuple, set, collections.deque)
 _PLAIN_HOLDERS = (types.SimpleNamespace, threading.local)
 
 type _Path = tuple[object, ...]
+
+
+class _Items:
+    """A container's members at one moment. Only the first few are looked into, but all are compared."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        self.members = list(members)
+
+    def __eq__(self, other: Any) -> bool:
+        return len(self.members) == len(other.members) and all(map(operator.is_, self.members, other.members))
 
 
 class AppState:
@@ -36,7 +50,7 @@ class AppState:
         before, missing = self._before, object()
         for path, value in _Walk(self._tasks).found.items():
             was = before.get(path, missing)
-            same = was is value or (type(was) is type(value) is int and was == value)
+            same = was is value or (type(was) is type(value) in (int, _Items) and was == value)
             imported = type(was).__name__ == "lazy_import" or type(value) is types.ModuleType
             if not (same or imported):
                 return ".".join(map(str, path[:2]))
@@ -54,30 +68,32 @@ class _Walk:
             self._add((name,), vars(sys.modules[name]).copy().items(), _DEPTH)
         for task in tasks:
             own = [(name, value) for name, value in vars(task).items() if name not in _CELERYS]
-            self._add((task.name,), own, _DEPTH)
+            self._add((task.name,), [*own, ("function", type(task).body)], _DEPTH)
 
     def _add(self, holder: _Path, items: Iterable[tuple[object, Any]], depth: int) -> None:
         for key, value in items:
             if not (type(key) is str and key.startswith("__")):
                 self.found[path := (*holder, key)] = value
-                if depth and id(value) not in self._seen and (inner := self._inside(value)):
+                deeper = depth and (depth == _DEPTH or len(self.found) < _MOST_VALUES)
+                if deeper and id(value) not in self._seen and (inner := self._inside(value)):
                     self._seen.add(id(value))
                     self._add(path, inner, depth - 1)
 
     def _inside(self, value: Any) -> list[tuple[object, Any]]:
         kind = type(value)
-        if kind in (dict, collections.defaultdict, collections.OrderedDict):
-            return [("size", len(value)), *enumerate(list(itertools.islice(value.values(), _MOST_ITEMS)))]
-        if kind in (list, set, collections.deque):
-            return [("size", len(value)), *enumerate(itertools.islice(value, _MOST_ITEMS))]
+        if kind in _CONTAINERS:
+            items = _Items(value.values() if issubclass(kind, dict) else value)
+            return [("items", items), *enumerate(items.members[:_MOST_ITEMS])]
         if kind is _CACHE:
             return [("misses", value.cache_info().misses)] if value.__module__ in self._modules else []
         if kind is types.FunctionType and value.__module__ in self._modules:
-            return [*vars(value).items(), *enumerate(value.__defaults__ or ())]
+            enclosed = gc.get_referents(*value.__closure__ or ())
+            return [*vars(value).items(), *enumerate((*enclosed, value.__defaults__, value.__kwdefaults__))]
         if issubclass(kind, GpuTask):
             return []
         if kind in _PLAIN_HOLDERS or (value if issubclass(kind, type) else kind).__module__ in self._modules:
-            return list(getattr(value, "__dict__", {}).items())
+            slots = gc.get_referents(value) if hasattr(kind, "__slots__") else ()
+            return [*getattr(value, "__dict__", {}).items(), *enumerate(slots)]
         return []
 
 

@@ -216,8 +216,8 @@ class Executor:
         if asked.parts and (warning := (self._task.name, str(asked))) not in self._warned:
             self._warned.add(warning)
             logger.warning(
-                "%s uses %s, which differs between its items, so its batches are split and run again. "
-                "Use self.batch_requests, which has each item's request, to keep them whole.",
+                "%s uses %s, which differs between its items, so its batches are split. To keep them whole, "
+                "read each item's values from its request in self.batch_requests.",
                 *warning,
             )
         self._split(group, asked.parts)

@@ -2,12 +2,17 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from ..client.batch_request import same
+from ..client.batch_request import SplitBatch, by_value, same
 
 _UNSET: Any = object()
+# These only label traces and log lines, and differ for every task.
+_TRACING = frozenset(
+    {"current_context", "isolation_scope", "current_scope", "datadog_contextvar", "correlation_id"}
+    | {"elasticapm_transaction_var", "elasticapm_spans_var", "celery_parent", "celery_current"}
+)
 
 
 def own_context() -> Context:
@@ -19,12 +24,17 @@ def own_context() -> Context:
 
 
 def run_shared[T](each: Sequence[Context], name: str, function: Callable[..., T], *args: Any) -> T:
-    """Call `function` for several items, in a new context with the variables on which theirs agree."""
-    (first, *others), shared = each, own_context()
-    for variable, value in first.items():
-        already = shared.get(variable, _UNSET) is value
-        if not already and all(same(value, other.get(variable, _UNSET)) for other in others):
-            shared.run(variable.set, value)
+    """Call `function` for several items, in a new context with their variables.
+
+    Reading a variable can't be noticed, so one that differs splits the batch whether it is read or not.
+    """
+    first, shared = each[0], own_context()
+    for variable in set[ContextVar[Any]]().union(*each):
+        values = [context.get(variable, _UNSET) for context in each]
+        if all(same(values[0], value) for value in values):
+            shared.run(variable.set, values[0])
+        elif variable.name not in _TRACING:
+            raise SplitBatch(f"the context variable {variable.name!r}", by_value(values))
     trace = sys.modules.get("opentelemetry.trace")
     if trace and first.run(trace.get_current_span).get_span_context().is_valid:
         # A span has only one parent, so the batch gets its own, with a link to each item's.

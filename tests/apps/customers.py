@@ -211,6 +211,16 @@ def typed(task, model, labels: list[Label]) -> list[Label]:
     return [Label(name=each.name.upper()) for each in labels]
 
 
+@batched("tally")
+def tally(task, model, words):
+    note("batch", words=words)
+    for request, word in zip(task.batch_requests, words, strict=True):
+        request.seen["by"].append(word)
+    if "bad" in words:
+        raise ValueError("bad")
+    return [request.seen["by"] for request in task.batch_requests]
+
+
 customer = contextvars.ContextVar("customer", default="nobody")
 running = contextvars.ContextVar("running", default="unknown")
 
@@ -221,12 +231,12 @@ class Hooked(Task):
             raise ConnectionError("not this one")
         os.environ["CUSTOMER"] = self.request.gpu_project
         customer.set(self.request.gpu_project)
-        running.set(task_id)
+        running.set(self.request.gpu_project if args[0] in "abc" else task_id)
         self.request.word = args[0]
         note("step", name="before_start", word=args[0])
 
     def on_success(self, value, task_id, args, kwargs):
-        note("success", word=self.request.word, own=running.get() == task_id)
+        note("success", word=self.request.word, own=running.get() in (task_id, self.request.gpu_project))
 
 
 @batched("hooked", base=Hooked, track_started=True, autoretry_for=[ConnectionError])

@@ -13,6 +13,21 @@ from celery_gpu.testing import allocate
 from .journal import flag, note, wait_at
 
 app = celery_gpu.install(Celery("kept"))
+
+
+def _remembering(last=None):
+    def remember(name):
+        nonlocal last
+        last = name
+
+    return remember
+
+
+class Slotted:
+    __slots__ = ("name",)
+
+
+remember, slotted, long_list = _remembering(), Slotted(), [None] * 1000
 stash = []
 
 
@@ -92,6 +107,12 @@ def use(model, action=""):
         first_name = first_name or model.name
     elif action == "keep in a cache":
         remembered(model.name)
+    elif action == "keep in a closure":
+        remember(model.name)
+    elif action == "keep in a slot":
+        slotted.name = model.name
+    elif action == "keep far down a list":
+        long_list[-1] = model.name
     elif action == "keep on the task":
         use.first_name = model.name
     elif action == "keep memory":

@@ -44,7 +44,7 @@ def test_reading_the_project_splits_the_batch_by_project(setup, what):
     sent = reading(setup, what)
     assert sent.values == PROJECTS
     assert sent.batches[-2:] == [["a", "c"], ["b", "d"]]
-    assert "Use self.batch_requests" in setup.worker.log
+    assert "from its request in self.batch_requests" in setup.worker.log
 
 
 @pytest.mark.parametrize("what", ["all headers", "vars"])
@@ -109,6 +109,12 @@ def test_a_split_undoes_what_the_function_set_on_the_requests(setup):
     sent = Together(setup, [scribble.s("a") | setup.tasks.child.s(), scribble.s("bad")])
     wait_until(lambda: notes("child", word=[None, None, True]))
     assert sent.batches[:2] == [["a", "bad"], ["a"]]
+
+
+def test_a_split_undoes_changes_inside_the_requests_values(setup):
+    calls = [setup.tasks.tally.s(word).set(headers={"seen": {"by": []}}) for word in ("a", "b", "bad")]
+    sent = Together(setup, calls)
+    assert (sent.values[:2], sent.batches[0]) == ([["a"], ["b"]], ["a", "b", "bad"])
 
 
 def test_the_project_of_a_task_without_one_is_none(setup):
@@ -209,11 +215,18 @@ def test_what_hooks_set_up_for_one_item_is_never_taken_for_anothers(setup):
     sent = Together(setup, calls)
     *values, refused = sent.values
     assert values == [
-        ["acme", "acme", "unknown", "STARTED"],
-        ["globex", "globex", sent.ids[1], "STARTED"],
-        ["acme", "acme", "unknown", "STARTED"],
+        ["acme", "acme", "acme", "STARTED"],
+        ["globex", "globex", "globex", "STARTED"],
+        ["acme", "acme", "acme", "STARTED"],
     ]
     assert repr(refused) == "ConnectionError('not this one')"  # as in Celery, autoretry_for doesn't apply
     assert sent.batches == [["a", "c"], ["b"]]
     assert sorted(word for _, word in sent.steps) == ["a", "b", "c"]
     wait_until(lambda: [each["word"] for each in notes("success", own=True)] == ["a", "c", "b"])
+
+
+def test_a_context_variable_that_differs_splits_the_batch_and_says_so(setup):
+    sent = Together(setup, (setup.tasks.hooked.s(word).set(project="acme") for word in "axcy"))
+    assert [value[2] for value in sent.values] == ["acme", sent.ids[1], "acme", sent.ids[3]]
+    assert sent.batches == [["a", "c"], ["x"], ["y"]]
+    assert "uses the context variable 'running', which differs" in setup.worker.log

@@ -51,7 +51,8 @@ def test_what_a_task_changed_is_gone_after_an_eviction(setup):
 @pytest.mark.parametrize(
     ("action", "hidden"),
     [(f"keep {what}", hidden) for what in ("model", "memory") for hidden in (False, True)]
-    + [(f"keep {where}", False) for where in ("in a global", "in a cache", "on the task")],
+    + [(f"keep {where}", False) for where in ("in a global", "in a cache", "on the task")]
+    + [(f"keep {where}", False) for where in ("in a closure", "in a slot", "far down a list")],
 )
 def test_a_runner_in_which_a_task_left_something_behind_is_not_reused(setup, action, hidden):
     setup.cards[0].hide_processes(hidden)
@@ -124,7 +125,8 @@ def test_variants_share_one_resident_and_fill_batches_of_their_own(setup):
     adapters = setup.tasks.adapters
     sent = Together(setup, [adapters.s(n).set(model=f"base:{'xy'[n % 2]}") for n in range(24)])
     assert sent.values == ["x", "y"] * 12
-    assert [(batch[0][0], len(batch)) for batch in sent.batches] == [("x", 8), ("y", 8), ("x", 4), ("y", 4)]
+    batches = [(batch[0][0], len(batch)) for batch in sent.batches]
+    assert (batches[:2], sorted(batches[2:])) == ([("x", 8), ("y", 8)], [("x", 4), ("y", 4)])
     assert ([*residents(setup)], len(notes("read", model="base"))) == (["base"], 1)
 
 

@@ -1,5 +1,6 @@
 """A worker whose files are replaced runs one release, or says so and takes no more GPU tasks."""
 
+import math
 import os
 import shutil
 import time
@@ -9,6 +10,7 @@ from celery import Celery
 
 import celery_gpu
 from celery_gpu.testing import wait_until
+from celery_gpu.worker.io.release import Release
 
 from ..support import LANES, get
 
@@ -144,6 +146,18 @@ def test_a_library_that_only_loaders_import_is_upgraded_and_then_reloaded(shop):
     shop.assert_outdated("shop_library/nets.py has changed", waiting)
     shop.restart_pool(reload=True)
     assert get(waiting) == get(shop.send()) == ["old", "old", "new"]
+
+
+def test_a_module_of_a_known_package_is_watched_however_late_it_was_written(tmp_path, monkeypatch):
+    (package := tmp_path / "late_shop").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    (release := Release()).add_own()
+    for name, loading_since in (("__init__", math.inf), ("extra", 0)):
+        (file := package / f"{name}.py").write_text("first = 1")
+        release.add(f"late_shop.{name}".removesuffix(".__init__"), str(file), loading_since)
+    file.write_text("second = 2")
+    release.look(thorough=False)
+    assert list(release.differing) == [str(file)]
 
 
 def test_files_that_are_touched_written_again_or_generated_stop_nothing(shop):

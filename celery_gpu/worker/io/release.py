@@ -82,7 +82,8 @@ class Release:
         with contextlib.suppress(OSError):
             if path in self.files or not self._belongs(module, path):
                 return
-            if is_installed(path) or os.stat(path).st_mtime < loading_since:
+            in_known_package = module.partition(".")[0] in self._modules
+            if is_installed(path) or in_known_package or os.stat(path).st_mtime < loading_since:
                 self._add(module, path)
             else:
                 self._generated.add(path)
