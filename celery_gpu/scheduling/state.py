@@ -17,8 +17,8 @@ RUNS_PER_RESCUE = 10
 STALLED = 3.0  # a load that has taken this many times as long as expected
 RECENT_MODELS = 32
 LANE_WEIGHT = 3.0  # a second's wait counts this many times more than in the lane below
-DEMAND_HORIZON = 80.0  # how long arrivals are remembered, in typical load times
-BUSY_HORIZON = 10.0  # and a device's activity
+DEMAND_LOADS, DEMAND_RUNS = 80.0, 640.0  # arrivals are remembered for this many typical loads and runs
+BUSY_HORIZON = 10.0  # how long a device's activity is remembered, in typical load times
 
 
 @dataclass(slots=True)
@@ -247,13 +247,18 @@ class State:
         """The policy's unit of time: a typical load. So it acts alike at any time scale."""
         return self.typical.load.value or 1.0
 
+    @property
+    def horizon(self) -> float:
+        """Loads from RAM are so short that counting only those would leave too few arrivals to go by."""
+        return DEMAND_LOADS * self.beat + DEMAND_RUNS * self.typical.run.value
+
     def fade(self, model: Model, now: float) -> float:
-        return math.exp((model.wanted_at - now) / (DEMAND_HORIZON * self.beat))
+        return math.exp((model.wanted_at - now) / self.horizon)
 
     def demand(self, model: Model, now: float, lane: float = math.inf) -> float:
         """Arrivals a second lately, in `lane` and those above it."""
         arrivals = sum([queue.arrivals for queue in model.queues if queue.lane <= lane])
-        return arrivals * self.fade(model, now) / (DEMAND_HORIZON * self.beat)
+        return arrivals * self.fade(model, now) / self.horizon
 
     def busy(self, device: Schedule, now: float) -> float:
         """The share of its time that it has lately spent computing."""

@@ -173,16 +173,15 @@ def tune(setup):
 @slow
 def test_a_backlog_survives_a_broker_restart_in_order(start, broker):
     setup = start(workers=0)
-    results = [setup.tasks.do.delay(str(number)) for number in range(400)]
+    # Too long to be claimed ahead, since tasks that are given back may change places.
+    words = [f"sleep:0.02{number:03}" for number in range(200)]
+    results = [setup.tasks.do.delay(word) for word in words]
     broker.server.restart()
-    wait_until(lambda: waiting(setup) == 400)
+    wait_until(lambda: waiting(setup) == len(words))
     setup.start_worker(wait=False)
     results[-1].get(timeout=90)
-    wait_until(lambda: len(notes("done")) >= 400)
-    order = [int(entry["word"]) for entry in notes("run")]
-    assert sorted(order) == list(range(400))
-    # A busy worker gives back tasks that it took ahead, and a quorum queue may then change their places.
-    assert order[0] == 0 if broker.kind == "quorum" else order == sorted(order)
+    wait_until(lambda: len(notes("done")) >= len(words))
+    assert [entry["word"] for entry in notes("run")] == words
 
 
 @slow
