@@ -65,6 +65,7 @@ class Cluster:
     ) -> None:
         self.app_name = app
         self.workers: list[Worker] = []
+        self.cards: SimulatedCards | tuple[()] = ()
         self._sizes = [cards] if isinstance(cards, str) else cards
         self._extra_env, self._redis_options = env or {}, redis_options
 
@@ -80,8 +81,8 @@ class Cluster:
                 env |= {"CELERY_BROKER_READ_URL": url, "CELERY_BROKER_WRITE_URL": url}
             env |= private_state(self.folder)
             if self._sizes:
-                self.cards = SimulatedCards(self.folder / "cards", *self._sizes)
-                env |= using(self.cards)
+                self.cards = cards = SimulatedCards(self.folder / "cards", *self._sizes)
+                env |= using(cards)
             self._env = {**env, **self._extra_env}
             stack.enter_context(redirected(self._env))
             self._stack = stack

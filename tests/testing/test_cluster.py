@@ -104,3 +104,8 @@ def test_the_manuals_example_passes_as_written(tmp_path, pytestconfig):
     (tmp_path / "test_stand_ins.py").write_text(test)
     done = run_pytest(tmp_path)
     assert "1 passed" in done.stdout, done.stdout
+
+
+def test_a_cluster_on_real_devices_has_no_simulated_cards():
+    with Cluster("tests.apps.stock", cards=[]) as cluster:
+        assert list(cluster.cards) == []
