@@ -16,7 +16,7 @@ import psutil
 from ..client import direct
 from ..core.torch_memory import free_cached_memory, torch_memory
 from ..hosting import Hosted, Placement, set_placement
-from ..models.model import get_model
+from ..models.model import GpuModel, get_model
 from . import exits, imports, ram_copy, torch_settings
 from .calls import Executor
 from .channel import Channel
@@ -46,15 +46,20 @@ def host(
     new_executor: Callable[[Any], Executor], cleanup: ExitStack,
 ) -> Leftovers | None:  # fmt: skip
     """Returns what to check, if it ends by being told to drop the model."""
-    settings: dict[str, str] = {}
+    declared, device, learnt = get_model(order.name), boot.devices[0].target, list[str]()
     try:
         set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
-        model, learnt, bad_copy = _load(order, boot, cleanup, settings)
+        restored = _load_from_ram(declared, order.fd, device) if order.fd >= 0 else None
+        if isinstance(restored, tuple):
+            (model, settings), bad_copy = restored, None
+        else:
+            (model, learnt), bad_copy = _load_plainly(order.name, device, cleanup), restored
+        direct.adopt(order.name, model, *boot.devices)
     except BaseException as error:
         fail_load(channel, error)
         return None
     hosted = isinstance(model, Hosted)
-    threaded = hosted or get_model(order.name).concurrency > 1
+    threaded = hosted or declared.concurrency > 1
     reusable = order.fd >= 0 and not (bad_copy or threaded)
     used = psutil.Process().memory_info()
     host_memory = used.rss - getattr(used, "shared", 0)
@@ -85,34 +90,27 @@ def fail_load(channel: Channel, error: BaseException) -> None:
     channel.send(LoadFailed(Failure.of(error)))
 
 
-def _load(
-    order: LoadModel, boot: Boot, cleanup: ExitStack, settings: dict[str, str]
-) -> tuple[Any, list[str], NotKept | None]:
-    """The model, what its loader imported, and why its copy in RAM was of no use.
+def _load_from_ram(declared: GpuModel[Any], fd: int, device: str) -> tuple[Any, dict[str, str]] | NotKept:
+    """The model, and PyTorch's settings before it was put on the device; or why the copy is of no use."""
+    try:
+        model = ram_copy.restore(fd)
+        settings = torch_settings.current()
+        return declared.moved(model, device), settings
+    except Exception as error:
+        if is_out_of_memory(error) or corrupts_context(error):
+            raise
+        bad_copy = NotKept(f"putting its copy on the device raised {type(error).__name__}", describe(error))
+    finally:
+        os.close(fd)
+    model = None  # which may be partly on the device
+    free_cached_memory()
+    return bad_copy
 
-    `settings` gets PyTorch's, as they are before a copy is put on the device.
-    """
-    name, declared, bad_copy = order.name, get_model(order.name), None
-    if order.fd >= 0:
-        try:
-            model = ram_copy.restore(order.fd)
-            settings.update(torch_settings.current())
-            model = declared.moved(model, boot.devices[0].target)
-        except Exception as error:
-            if is_out_of_memory(error) or corrupts_context(error):
-                raise
-            bad_copy = NotKept(
-                f"putting its copy on the device raised {type(error).__name__}", describe(error)
-            )
-        else:
-            direct.adopt(name, model, *boot.devices)
-            return model, [], None
-        finally:
-            os.close(order.fd)
-        model = None  # which may be partly on the device
-        free_cached_memory()
+
+def _load_plainly(name: str, device: str, cleanup: ExitStack) -> tuple[Any, list[str]]:
+    """The model, and what its loader imported."""
     before = imports.import_settings()
-    context = declared.loaded(boot.devices[0].target, name.partition(":")[2])
+    context = get_model(name).loaded(device, name.partition(":")[2])
     model = context.__enter__()
 
     @cleanup.callback
@@ -123,10 +121,9 @@ def _load(
             logger.exception("The loader of %s raised after its yield.", name)
 
     _kept.extend((context, model))
-    direct.adopt(name, model, *boot.devices)
     cleanup.callback(direct.unload_all)  # before the loader's clean-up: what its tasks loaded beside it
     gc.freeze()
-    return model, imports.common_imports() if imports.import_settings() == before else [], bad_copy
+    return model, imports.common_imports() if imports.import_settings() == before else []
 
 
 def _serve(channel: Channel, tickets: int, run: Callable[[Call], None], outbox: Outbox) -> bool:
