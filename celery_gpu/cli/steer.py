@@ -171,9 +171,9 @@ def _await(goal: Goal, answers: dict[str, Answer], before: dict[str, WorkerStatu
 
 
 def _is(model: str, name: str) -> bool:
-    """With `switch`, a variant's resident has its model's name."""
+    """A model's name covers its variants. With `switch`, a variant's resident has its model's name."""
     parts = [part.strip() for part in model.lower().split(":", 1)]
-    return name.lower() in (":".join(parts), parts[0])
+    return name.lower() in (":".join(parts), parts[0]) or [name.lower().partition(":")[0]] == parts
 
 
 def _count(status: WorkerStatus, model: str, *events: str) -> int:

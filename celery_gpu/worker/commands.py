@@ -49,16 +49,18 @@ def _steer(panel: Any, name: str, *args: object) -> Any:
     return answer or {"ok": "it takes no GPU tasks"}
 
 
-def _exact(model: str) -> str:
+def _exact(model: str, *, every_variant: bool) -> str:
     """On Celery's thread, since listing variants may be slow. With `switch`, all of them are one resident."""
     declared = get_model(model)
-    return declared.name if declared.switch and ":" not in model else resolve_model(model)
+    whole = ":" not in model and (every_variant or not declared.takes_variant)
+    return declared.name if whole else resolve_model(model)
 
 
-def _for_model(name: str, help_text: str) -> None:
+def _for_model(name: str, help_text: str, *, every_variant: bool = False) -> None:
     def command(panel: Any, model: str = "", **_: Any) -> Any:
         try:
-            return _steer(panel, name, _exact(str(model)) if _engine_of(panel) else model)
+            exact = _exact(str(model), every_variant=every_variant) if _engine_of(panel) else model
+            return _steer(panel, name, exact)
         except GpuError as error:
             return {"error": str(error)}
 
@@ -68,7 +70,7 @@ def _for_model(name: str, help_text: str) -> None:
 
 
 _for_model("load", "Load a model without a task.")
-_for_model("unload", "Unload a model, once its running tasks have ended.")
+_for_model("unload", "Unload a model, once its running tasks have ended.", every_variant=True)
 _for_model("pin", "Load a model, and never evict it.")
 _for_model("unpin", "Let a model be evicted again.")
 

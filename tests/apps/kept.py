@@ -76,6 +76,11 @@ def tidy():
     note("cleaned")
 
 
+@gpu_model(vram="2GB", variants=["x", "y"])
+def tune(variant):
+    return Weights(f"tune:{variant}", "2GB")
+
+
 def use_adapter(model, name):
     note("switch", name=name)
     if name == "broken":

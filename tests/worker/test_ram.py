@@ -111,6 +111,15 @@ def test_the_commands_show_copies_and_unload_drops_one(setup):
     assert len(notes("read", model="b")) == reads + 1
 
 
+@pytest.mark.slow
+def test_unloading_a_model_drops_every_variant(setup):
+    for name in ("tune:x", "tune:y"):
+        use(setup, name)
+    assert kept(setup) >= {"tune:x", "tune:y"}
+    assert setup.celery("gpu", "unload", "tune", "--wait").returncode == 0
+    assert not {"tune:x", "tune:y"} & {*kept(setup), *residents(setup)}
+
+
 def test_the_metrics_show_copies(setup):
     use(setup, "a")
     families = collector(lambda: celery_gpu.status(setup.app, 10)).collect()

@@ -73,6 +73,12 @@ class Catalog:
         """The model that runs a queue's tasks. With `switch`, that is one for all of its variants."""
         return self._named.get(key.model)
 
+    def variants(self, entry: ModelEntry) -> list[ModelEntry]:
+        """Those of a family that are known here, or else the model itself."""
+        if not entry.is_family:
+            return [entry]
+        return [each for each in self.entries.values() if each.model is entry.model and each is not entry]
+
     def change(self, entry: ModelEntry, **changes: Any) -> None:
         vars(entry).update(changes)
         before = entry.refusals

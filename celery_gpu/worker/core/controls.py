@@ -50,15 +50,18 @@ class Controls:
 
     def unload(self, model: str) -> str:
         entry = self._entry(model)
-        if entry.pin:
-            raise ConfigurationError(f"{entry.name} is pinned. Unpin it first.")
-        self._catalog.change(entry, asked_for=False, preload=False)
-        had_copy = entry in self._ram.copies
-        self._ram.forget(entry)
-        busy = self._retire(self._residents.of(entry), _UNLOADED)
+        variants = self._catalog.variants(entry)
+        for each in variants:
+            if each.pin:
+                raise ConfigurationError(f"{each.name} is pinned. Unpin it first.")
+        had_copy = any(each in self._ram.copies for each in variants)
+        for each in variants:
+            self._catalog.change(each, asked_for=False, preload=False)
+            self._ram.forget(each)
+        busy = self._retire([it for each in variants for it in self._residents.of(each)], _UNLOADED)
         if busy is None:
             return f"{entry.name} is not loaded" + ", and its copy in RAM is dropped" * had_copy
-        wanted = any(map(self._queues.available, self._queues.of(entry.name)))
+        wanted = any(self._queues.available(key) for each in variants for key in self._queues.of(each.name))
         return (
             f"unloading {entry.name}"
             + " once its running tasks have ended" * busy
