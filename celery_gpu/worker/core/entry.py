@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.breaker import Breaker
+from ...errors import LoadTimeout
 from ...models.model import GpuModel
 from ...scheduling import ModelSpec, QueueKey
+from ...units import format_duration
 from .device import DeviceState
 
 
@@ -101,6 +103,10 @@ class ModelEntry:
             self.name, self.size, model.keep_alive, self.pin, self.preload and turns, model.cache,
             self.exclusive, model.name, turns,
         )  # fmt: skip
+
+    def too_slow(self) -> LoadTimeout:
+        limit = format_duration(self.model.load_timeout)
+        return LoadTimeout(f"The model {self.name} did not load within {limit}. Raise its load_timeout.")
 
     def size_on(self, device: DeviceState) -> int:
         """With the context."""

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from ...errors import LoadTimeout
 from ...runner.protocol import Failure, Loaded
 from ...scheduling import Device, QueueKey, Schedule, Scheduler
 from ...units import format_duration, format_size
@@ -74,9 +73,9 @@ class Loads:
             self._residents.release(resident)
 
         def proceed(job: Job | None) -> None:
-            if entry.found.error:
+            if error := entry.found.error or self._ram.take_error(entry):
                 self._residents.release(resident)
-                self._failures.failed(devices, entry, job, Failure.of(entry.found.error))
+                self._failures.failed(devices, entry, job, Failure.of(error))
                 return
             make_room()
             resident.claimed = job
@@ -197,9 +196,7 @@ class Loads:
 
     def _start(self, resident: Resident) -> None:
         def timed_out() -> None:
-            limit = format_duration(model.load_timeout)
-            text = f"The model {resident.name} did not load within {limit}. Raise its load_timeout."
-            self._failures.raised(resident, Failure.of(LoadTimeout(text)))
+            self._failures.raised(resident, Failure.of(resident.entry.too_slow()))
 
         model, copy = resident.entry.model, self._ram.of(resident.entry)
         sleeper = self._take_over(resident)

@@ -38,6 +38,7 @@ class RamCopies:
         self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
         self._residents, self._readings, self._peers = residents, readings, peers
         self._wanted: dict[ModelEntry, bool] = {}  # and whether even with no task waiting
+        self._timed_out: set[ModelEntry] = set()  # and no load has failed for that yet
         self._fills, self._watching, self._retry_at = 0, False, 0.0
 
     def of(self, entry: ModelEntry) -> RamCopy | None:
@@ -48,13 +49,20 @@ class RamCopies:
         """Whether a load may begin. If not, the model is read first."""
         if not (self.device and entry.model.in_ram) or entry.count > 1 or entry.found.error or self.of(entry):
             return True
-        if entry in self.plain and self._out.now < self.plain[entry][1]:
+        if entry in self._timed_out or (entry in self.plain and self._out.now < self.plain[entry][1]):
             return True
         if entry not in self.copies:
             self._wanted[entry] = anyway or self._wanted.get(entry, False)
         if not entry.unread:
             self._catalog.change(entry, unread=READING)
         return False
+
+    def take_error(self, entry: ModelEntry) -> Exception | None:
+        """A read that timed out stands for one failed load."""
+        if entry not in self._timed_out:
+            return None
+        self._timed_out.remove(entry)
+        return entry.too_slow()
 
     def poll(self) -> None:
         """Read ahead for queues that have just filled, and start the readers whose turn has come."""
@@ -64,6 +72,7 @@ class RamCopies:
             entry = self._catalog.of(key)
             if not (entry and entry.model.in_ram and entry not in self.copies and queues.available(key)):
                 continue
+            self._timed_out.discard(entry)  # that was before this task
             if not (self._residents.of(entry) or self._peers.holders(key) or self._catalog.refusal(entry)):
                 self.is_ready(entry, anyway=False)
         for entry in sorted(self._wanted, key=self._rank):
@@ -94,7 +103,7 @@ class RamCopies:
         if isinstance(message, NotKept):
             self.do_without(entry, message)
         elif isinstance(message, Sized):
-            copy.size = message.size
+            copy.size = self._catalog.measurements.change(entry, self.device.label).peak = message.size
             self._catalog.measurements.set_imports(entry.model.name, message.imports)
             out.give(LearnImports(entry.model.name, message.imports))
             self._readings.read([self.device], functools.partial(self._make_room, copy, self.device))
@@ -106,8 +115,7 @@ class RamCopies:
             )
             out.give(Note(copy.share.id, {"held": copy.size}))
             out.give(RecordRead(entry, copy.size, seconds))
-            record = self._catalog.measurements.change(entry, self.device.label)
-            record.load, record.peak = seconds, copy.size
+            self._catalog.measurements.change(entry, self.device.label).load = seconds
             self.plain.pop(entry, None)
             self._changed(entry)
             self._watch(self.device)
@@ -135,8 +143,9 @@ class RamCopies:
 
     def forget(self, entry: ModelEntry | None = None) -> None:
         """Its loader, or every loader, is to be run afresh."""
-        for each in [entry] if entry else [*self.copies, *self._wanted, *self.plain]:
+        for each in [entry] if entry else [*self.copies, *self._wanted, *self.plain, *self._timed_out]:
             self.plain.pop(each, None)
+            self._timed_out.discard(each)
             self.drop(each)
 
     def _changed(self, entry: ModelEntry) -> None:
@@ -152,16 +161,26 @@ class RamCopies:
         )
 
     def _read(self, entry: ModelEntry) -> None:
+        def start() -> None:
+            if self.copies.get(entry) is not copy:
+                return
+            if self._could_have(device) < max(1, size):  # or its loader would run twice
+                self.do_without(entry, _too_big(size))
+                return
+            self._out.give(StartRead(copy, entry.found.exact_name or entry.name))
+            if limit := entry.model.load_timeout:
+                copy.timer = self._out.later(limit, timed_out)
+
+        def timed_out() -> None:
+            self._timed_out.add(entry)
+            self.drop(entry)
+
         assert self.device
+        device = self.device
         del self._wanted[entry]
-        if (size := self._catalog.measurements.get(entry, self.device.label).peak) > self.device.budget:
-            self.do_without(entry, _too_big(size))
-            return
+        size = self._catalog.measurements.get(entry, device.label).peak or entry.found.estimate or 0
         copy = self.copies[entry] = RamCopy(entry, self._out.now)
-        self._out.give(StartRead(copy, entry.found.exact_name or entry.name))
-        if limit := entry.model.load_timeout:
-            late = NotKept(f"its loader did not return within {format_duration(limit)}", lasting=False)
-            copy.timer = self._out.later(limit, lambda: self.do_without(entry, late))
+        self._readings.read([device], start)
 
     def _make_room(self, copy: RamCopy, device: DeviceState) -> None:
         def reserved(share: Share | str) -> None:
@@ -176,12 +195,14 @@ class RamCopies:
 
         if self.copies.get(copy.entry) is not copy:
             return
-        lacking, victims = copy.size - self._room(device), self._by_use()
-        if lacking > sum(each.size for each in victims):
+        if copy.size > self._could_have(device):
             reserved("")
             return
-        self._free(lacking, f"to make room for {copy.entry.name}")
+        self._free(copy.size - self._room(device), f"to make room for {copy.entry.name}")
         self._out.ask(Reserve(device.label, copy.size, copy.entry.name, 0), reserved)
+
+    def _could_have(self, device: DeviceState) -> int:
+        return self._room(device) + sum(each.size for each in self.copies.values() if each.kept)
 
     def _room(self, device: DeviceState) -> int:
         """Models that run on the CPU share the budget, and come first."""
@@ -234,6 +255,5 @@ class RamCopies:
 
 
 def _too_big(size: int) -> NotKept:
-    return NotKept(
-        f"there is no room for its {format_size(size)} within gpu_ram_budget and the free RAM", lasting=False
-    )
+    what = f"its {format_size(size)}" if size else "it"
+    return NotKept(f"there is no room for {what} within gpu_ram_budget and the free RAM", lasting=False)

@@ -9,6 +9,7 @@ from celery_gpu.models.model import no_model
 from celery_gpu.scheduling import QueueKey
 from celery_gpu.units import GIB
 from celery_gpu.worker.core import events
+from celery_gpu.worker.core.entry import Found
 from celery_gpu.worker.telemetry.forecast import Forecast
 
 from .bench import Bench, Job
@@ -157,3 +158,32 @@ def test_there_is_no_expected_start_behind_a_task_of_unknown_length_or_foreign_m
         bench.send(queue)
     bench.clock.run_until(bench.clock.now + 0.3)
     assert (forecast(worker, "batch.b", 0), forecast(worker, "realtime.big", 0)) == (None, None)
+
+
+def test_a_read_that_times_out_is_a_failed_load():
+    bench = Bench()
+    bench.add_ram(30 * GIB)
+    bench.model("hung", 4, load=1e6, in_ram=True, load_timeout=10)
+    bench.add_worker([bench.device(24)])
+    finish(bench, job := bench.send("batch.hung"))
+    assert (job.outcome, job.ended) == ("GIVEN UP", pytest.approx(10, abs=0.1))
+    bench.load_seconds["hung"], bench.upload_seconds["hung"] = 1, 0.1
+    finish(bench, job := bench.send("batch.hung"))
+    assert (job.outcome, bench.records["read"]) == ("SUCCESS", 1)
+
+
+@pytest.mark.parametrize("known", ["from its files", "from an earlier read"])
+def test_a_model_that_is_known_not_to_fit_in_ram_is_not_read(known):
+    bench = Bench()
+    bench.add_ram(8 * GIB)
+    bench.model("large", 10, load=5, in_ram=True)
+    worker = bench.add_worker([bench.device(24)])
+    bench.clock.run_until(1)
+    if known == "from its files":
+        worker.core.catalog.entries["large"].found = Found(estimate=10 * GIB)
+    else:
+        finish(bench, bench.send("batch.large"))
+        bench.steer(worker, "unload", "large")
+    began = bench.clock.now
+    finish(bench, job := bench.send("batch.large"))
+    assert job.started - began == pytest.approx(5, abs=0.2)
