@@ -17,6 +17,7 @@ from celery.app.trace import task_has_custom
 from redis import RedisError
 
 from ..broker.redis.connection import pack
+from ..client.streaming.writer import SilentTasks
 from ..compat.full_redis import HEADROOM
 from ..compat.outages import began_storing, outlast, storing, timed
 from ..compat.results import collect_results, is_plain_redis, let_wait
@@ -129,6 +130,7 @@ class Outbox:
         self._waits = _Waits(send)
         self._calls: list[Call] = []  # those in the report
         self._refused: dict[str, Failure] = {}
+        self._silent = SilentTasks()
 
     def begin(self, call: Call) -> None:
         """On the thread that runs it."""
@@ -136,6 +138,7 @@ class Outbox:
 
     def expect(self, task: Any, request: Any) -> None:
         """`request` is about to succeed: its result may wait, if nothing is about to look for it."""
+        self._silent.expect(task, request)
         if task.name not in self._writer_for:
             self._writer_for[task.name] = self._choose_writer(task)
         writer = self._writer_for[task.name]
@@ -200,6 +203,7 @@ class Outbox:
                 return
             for writer in self._writers.values():
                 self._refused |= writer.write()
+            self._silent.announce()
             if self._refused:
                 self._fail_refused()
             for _, started, ended, _ in report.calls[-1:]:

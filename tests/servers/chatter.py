@@ -75,3 +75,14 @@ def hurried(model):
 @gpu_task(name="chatter.plain", model=rival, lane="realtime")
 def plain(model):
     return model
+
+
+@gpu_task(name="chatter.silent", model=talker, ignore_result=True)
+def silent(model, gate=None):
+    if gate:
+        wait_at(gate)
+
+
+@gpu_task(name="chatter.silent_batch", model=talker, ignore_result=True, batch_size=4)
+def silent_batch(model, words):
+    return [KeyError(word) if word == "bad" else word for word in words]

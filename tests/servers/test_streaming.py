@@ -10,7 +10,8 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, TimeoutError,
 from kombu.exceptions import EncodeError
 
 from celery_gpu import BrokerUnavailable, ConfigurationError, StreamLost, StreamRestarted, stream
-from celery_gpu.client.streaming.writer import drive
+from celery_gpu.client.streaming.channel import Channel
+from celery_gpu.client.streaming.writer import SilentTasks, drive
 from celery_gpu.local import free_port
 from celery_gpu.testing import wait_until
 from tests.local.rabbitmq import LocalRabbitMQ
@@ -82,6 +83,23 @@ def test_a_failure_is_raised_after_the_chunks_before_it(task, word, error):
 
 def test_a_task_that_stores_no_state_still_ends_its_stream(task):
     assert list(read(task.delay("a", "ignore"))) == ["a"]
+
+
+def test_a_reader_is_told_of_a_task_that_neither_yields_nor_stores_a_result(setup):
+    tasks = setup.tasks
+    early = tasks.silent.delay("silent")
+    with pytest.raises(TimeoutError):
+        next(iter(stream(early, timeout=0.01)))
+    flag("silent").touch()
+    for result in (early, tasks.silent_batch.delay("a"), tasks.plain.apply_async(ignore_result=True)):
+        with pytest.raises(StreamLost, match="does not yield"):
+            next(read(result))
+    with pytest.raises(KeyError):
+        next(read(tasks.silent_batch.delay("bad")))
+    get(stored := tasks.plain.delay())
+    with redis.from_url(setup.redis.url) as client:
+        assert client.zscore("celery_gpu:silent", stored.id) is None
+        assert 3000 < client.ttl("celery_gpu:silent") <= 3600
 
 
 @pytest.mark.parametrize("mishap", ["retry", "crash"])
@@ -239,6 +257,20 @@ def test_the_stream_is_kept_in_whichever_redis_the_app_has_under_its_prefix(make
     assert list(read("id", app=app)) == result == ["a", "b"]
     with redis.from_url(gpu_redis.url) as client:
         assert client.exists("shop_celery_gpu:stream:id")
+
+
+def test_only_the_latest_silent_tasks_are_remembered_and_an_id_may_be_used_again(
+    make_app, gpu_redis, monkeypatch
+):
+    monkeypatch.setattr("celery_gpu.client.streaming.channel._SILENT_KEPT", 2)
+    app, silent, ids = make_app(gpu_redis.url, None), SilentTasks(), ["a", "b", "id"]
+    for each in ids:
+        silent.expect(SimpleNamespace(app=app, ignore_result=False), SimpleNamespace(id=each))
+    silent.announce()
+    with pytest.raises(StreamLost):
+        next(read("id", app=app))
+    run(app, "x")
+    assert [Channel(app, each).was_silent() for each in ids] == [False, True, False]
 
 
 def test_an_attempt_that_was_given_up_cannot_write_into_the_next(make_app, gpu_redis):

@@ -4,6 +4,8 @@ An entry's id is <attempt>-<position>. So an entry sent twice is kept once, and 
 given up can't write into the next.
 """
 
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ RETURNED = "returned"  # the result backend has the last word
 DONE, FAILED = "done", "failed"  # for a task whose outcome is not stored
 
 _LAST_POSITION = 2**40
+_SILENT_KEPT = 50_000  # ids, which take about 6 MB
 _APPEND = (resources.files(__package__) / "append.lua").read_text()
 
 
@@ -62,8 +65,8 @@ class Channel:
 
     def begin(self) -> int:
         """A number for a new attempt, above that of any before it, even in a stream that has expired."""
-        client = self._connect()
-        seconds, microseconds = client.time()
+        together = self._connect().pipeline(transaction=False)
+        _, (seconds, microseconds) = together.zrem(self._silent, self._task_id).time().execute()
         return max(int(seconds * 10**6 + microseconds), self._latest_attempt() + 1)
 
     def append(self, entry: Entry) -> int | None:
@@ -89,6 +92,16 @@ class Channel:
         if any(_entry(*each).kind == FAILED for each in client.xrevrange(self._key, count=1)):
             client.delete(self._key)
 
+    def mark_silent(self, task_ids: Iterable[str]) -> None:
+        """These succeeded with no chunk and no stored result. A stream for each would fill Redis."""
+        together = self._connect().pipeline(transaction=False)
+        together.zadd(self._silent, dict.fromkeys(task_ids, time.time()))
+        together.zremrangebyrank(self._silent, 0, -_SILENT_KEPT - 1)
+        together.pexpire(self._silent, int(self.lifetime * 1000)).execute()
+
+    def was_silent(self) -> bool:
+        return self._connect().zscore(self._silent, self._task_id) is not None
+
     def read(self, after: Entry | None, wait: float) -> list[Entry]:
         client = self._connect()
         cursor = f"{after.attempt}-{after.position}" if after else "0-0"
@@ -112,6 +125,7 @@ class Channel:
             address = (app, self._backend.url if self._in_backend else None, str(app.conf.broker_read_url))
             found = _connected.get(address) or _connected.setdefault(address, self._open())
             self._client, self._key = found.client, f"{found.prefix}celery_gpu:stream:{self._task_id}"
+            self._silent = f"{found.prefix}celery_gpu:silent"
             self._append = self._client.register_script(_APPEND)
         return self._client
 

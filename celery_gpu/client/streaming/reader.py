@@ -141,9 +141,8 @@ class _Reading:
         now = time.monotonic()
         returning = now - self._returned_at < _CHECK_EVERY  # its result is on the way
         due = returning or now - self._checked_at >= _CHECK_EVERY
-        if due and not self._outcome and keeps_outcomes(self._backend):
-            meta, self._checked_at = self._backend.get_task_meta(self._task_id, cache=False), now
-            self._outcome = meta if meta["status"] in states.READY_STATES else None
+        if due and not self._outcome:
+            self._outcome, self._checked_at = self._look_up(), now
         entries = self._channel.read(self._last, 0 if self._outcome or returning else wait)
         if entries:
             return self._take(entries)
@@ -154,6 +153,13 @@ class _Reading:
         elif self._last and self._last.kind == RETURNED:
             self.over = now - self._returned_at >= _RESULT_WITHIN
         return []
+
+    def _look_up(self) -> dict[str, Any] | None:
+        if keeps_outcomes(self._backend):
+            meta: dict[str, Any] = self._backend.get_task_meta(self._task_id, cache=False)
+            if meta["status"] in states.READY_STATES:
+                return meta
+        return {"status": states.SUCCESS} if self._channel.was_silent() else None
 
     def _take(self, entries: list[Entry]) -> list[Any]:
         items, backend = [], self._backend
@@ -180,5 +186,5 @@ class _Reading:
         elif not self._last or self._last.kind != RETURNED:
             self.error = StreamLost(
                 f"Task {self._task_id} succeeded, but its chunks are not in Redis: it does not yield, or it "
-                f"ended over {format_duration(self._channel.lifetime)} ago. Use its result instead."
+                f"ended over {format_duration(self._channel.lifetime)} ago."
             )

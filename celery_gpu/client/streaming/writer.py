@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -162,10 +162,42 @@ class _Attempt:
             self._next = outlast(functools.partial(self._channel.append, self._entries[self._next]))
 
 
+class SilentTasks:
+    """Tells readers of the tasks that succeed with no chunk and no stored result, many at a time."""
+
+    def __init__(self) -> None:
+        self._ids: deque[str] = deque()
+        self._app: Any = None
+
+    def expect(self, task: Any, request: Any) -> None:
+        """`request` is about to succeed."""
+        if not _is_stored(task, request) and not getattr(request, "gpu_streams", False):
+            self._app = task.app
+            self._ids.append(request.id)
+
+    def announce(self) -> None:
+        if self._ids:
+            ids = [self._ids.popleft() for _ in range(len(self._ids))]
+            try:
+                if self._channel:
+                    self._channel.mark_silent(ids)
+            except Exception as fault:  # a task that stores nothing must not wait for the backend
+                logger.warning("Readers of task %s can't be told that it ended: %s", ids[0], fault)
+
+    @functools.cached_property
+    def _channel(self) -> Channel | None:
+        try:
+            return Channel(self._app, "")
+        except ConfigurationError:
+            return None  # with no Redis there are no readers
+
+
 def _is_stored(task: Any, request: Any) -> bool:
     backend = task.app.backend
     ignored = task.ignore_result or getattr(request, "ignore_result", False)
-    return not ignored and keeps_outcomes(backend) and task.backend.as_uri() == backend.as_uri()
+    if ignored or not keeps_outcomes(backend):
+        return False
+    return task.backend is backend or bool(task.backend.as_uri() == backend.as_uri())
 
 
 def _encode_error(backend: Any, error: BaseException) -> Any:
@@ -178,9 +210,10 @@ def _encode_error(backend: Any, error: BaseException) -> Any:
 def _announce(task: Any, request: Any, task_id: str, error: BaseException) -> None:
     """Readers learn of a failure from the stream too, since its chunks may outlive the stored outcome."""
     options = options_of(task)
-    if not options or options.batch_size:  # any other may have returned a generator
+    if not options:
         return
-    only_stored = request.id == task_id and not getattr(request, "gpu_streams", False)
+    # Any task but a batched one may have returned a generator.
+    only_stored = options.batch_size or (request.id == task_id and not getattr(request, "gpu_streams", False))
     if request.is_eager or (only_stored and _is_stored(task, request)):
         return
     try:
