@@ -90,10 +90,17 @@ class Sleep:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """For a call on a thread: raise SoftTimeLimitExceeded in it, or stop it."""
+    """Raise SoftTimeLimitExceeded in a call on a thread, or stop it. Any other stops at its next chunk."""
 
     ticket: int
     soft: bool
+
+
+@dataclass(frozen=True)
+class Yields:
+    """A call has given a generator, so an Interrupt can stop it."""
+
+    ticket: int
 
 
 class Call(NamedTuple):

@@ -15,6 +15,8 @@ from .residents import Residents
 from .throttle import Throttle
 
 _STALL = 0.04  # with no report for this long, calls that wait in a runner go back to the broker
+_NEXT_CHUNK = 5.0  # the longest that a revoked task may take to yield
+_SIGKILL = 9
 _UNTOLD = 0.25  # the most of a wait to store that its runner may not have told of yet
 _LATE = 0.25  # a timer this late means that the engine was held up, and has runners' messages to read
 
@@ -131,7 +133,8 @@ class Calls:
     def terminate(self, job: Job, signal: int, soft: bool) -> None:
         def revoke(call: PendingCall) -> None:
             call.revoked += ((job, signal),)
-            self._stop(call, f"{job.title} was revoked", Abort.REVOKED)
+            patience = _NEXT_CHUNK if job.yields and signal != _SIGKILL else 0.0
+            self._stop(call, f"{job.title} was revoked", Abort.REVOKED, patience)
 
         for resident in self._residents.having("running"):
             for call in [each for each in resident.calls.values() if job in each.jobs]:
@@ -148,13 +151,15 @@ class Calls:
 
         self.recall(resident, act)
 
-    def _stop(self, call: PendingCall, reason: str, abort: Abort) -> None:
-        """End one call. A thread is asked to; where that can't be done, its runner is replaced."""
+    def _stop(self, call: PendingCall, reason: str, abort: Abort, patience: float = 0.0) -> None:
+        """End one call. A thread or a generator is asked to; failing that, its runner is replaced."""
         resident, call.abort = call.resident, call.abort or abort
         replace = functools.partial(self._evictions.evict, resident, reason, Abort.BLAMELESS)
         if resident.threaded:
+            patience = max(patience, STOP_SECONDS * (10 if resident.hosted else 1))
+        if patience:
             self._out.give(Tell(resident, Interrupt(call.ticket, soft=False)))
-            call.timers += (self._out.later(STOP_SECONDS * (10 if resident.hosted else 1), replace),)
+            call.timers += (self._out.later(patience, replace),)
         else:
             replace()
 

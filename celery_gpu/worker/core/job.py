@@ -14,6 +14,7 @@ class Job:
     marks: dict[str, Any]  # left on it by workers that put it back
     limits: tuple[float | None, ...] = (None, None)  # hard and soft
     admitted = False  # it has passed its rate limit
+    yields = False  # so it can be stopped between chunks
 
     def age(self) -> float | None:
         """Seconds since it was sent, if the sender said."""

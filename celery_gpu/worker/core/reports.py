@@ -3,7 +3,7 @@
 from billiard.exceptions import WorkerLostError
 
 from ...hosting import Health
-from ...runner.protocol import End, Failure, Loaded, LoadFailed, Outcome, Report, Sleep, Storing
+from ...runner.protocol import End, Failure, Loaded, LoadFailed, Outcome, Report, Sleep, Storing, Yields
 from ...scheduling import Scheduler
 from .availability import Availability
 from .calls import Calls
@@ -42,6 +42,9 @@ class Reports:
                 self._report(resident, report)
             case Storing() as news:
                 self._calls.storing(resident, news)
+            case Yields(ticket):
+                if call := resident.calls.get(ticket):
+                    call.jobs[0].yields = True
             case Health() as health:
                 self._health(resident, health)
             case Loaded() as news if resident.phase == "loading":

@@ -1,6 +1,7 @@
 """A claimed message, as a Celery request."""
 
 import functools
+import inspect
 import logging
 import pickle
 import time
@@ -105,6 +106,11 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
                     "gpu_load": self.call.load_seconds,
                 }
             super().send_event(type, **fields)
+
+    @functools.cached_property
+    def yields(self) -> bool:  # type: ignore[override]
+        """A runner tells of a function that only returns a generator."""
+        return not self.task.gpu.batch_size and inspect.isgeneratorfunction(self.task.body)
 
     @property
     def queued_at(self) -> float | None:
