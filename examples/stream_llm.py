@@ -7,6 +7,7 @@ It starts a private Redis and a worker, on a GPU if there is one, and stops them
 """
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from celery import Celery
@@ -22,14 +23,20 @@ smollm = huggingface.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Ins
 
 @gpu_task(model=smollm, lane="realtime")
 def answer(pipeline, question: str):
-    from transformers import TextIteratorStreamer
+    from transformers import StoppingCriteriaList, TextIteratorStreamer
 
     pieces = TextIteratorStreamer(pipeline.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    chat, closed = [{"role": "user", "content": question}], threading.Event()
+    stop = StoppingCriteriaList([lambda *_, **__: closed.is_set()])
     with ThreadPoolExecutor(1) as thread:
-        chat = [{"role": "user", "content": question}]
-        generation = thread.submit(pipeline, chat, streamer=pieces, max_new_tokens=120)
+        generation = thread.submit(
+            pipeline, chat, streamer=pieces, stopping_criteria=stop, max_new_tokens=120
+        )
         generation.add_done_callback(lambda _: pieces.end())  # also when it fails
-        yield from filter(None, pieces)
+        try:
+            yield from filter(None, pieces)
+        finally:
+            closed.set()  # a revoke closes the generator
         generation.result()
 
 
@@ -39,7 +46,7 @@ def main(question: str) -> None:
     with Cluster("examples.stream_llm", cards=()) as cluster:
         print(f"Loading {smollm.name}. The first run downloads 270 MB.", file=sys.stderr)
         cluster.start_worker("-Q", "realtime")
-        for piece in celery_gpu.stream(answer.delay(question), timeout="10m"):
+        for piece in celery_gpu.stream(answer.delay(question), timeout="10m", cancel_on_close=True):
             print(piece, end="", flush=True)
         print()
 

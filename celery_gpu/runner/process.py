@@ -31,9 +31,10 @@ from ..errors import ConfigurationError
 from ..hosting import Placement, set_placement
 from ..models.model import find_model
 from . import exits, imports, ram_copy
-from .calls import Executor, undeclared
+from .calls import undeclared
 from .channel import Channel
 from .children import Orphans
+from .chunks import stoppable
 from .outbox import Outbox
 from .protocol import (
     Boot,
@@ -116,7 +117,7 @@ def _live(channel: Channel, tickets: int, cleanup: ExitStack) -> None:
         return
     outbox = Outbox(channel.send)
     watch_reads(app.backend, outbox.tell_waiting)
-    new_executor = functools.partial(Executor, app, outbox=outbox, tracers=tracers)
+    new_executor = functools.partial(stoppable, channel, app, outbox=outbox, tracers=tracers)
     cleanup.callback(direct.unload_all)  # what its tasks loaded by calling others directly
     gc.freeze()  # so that dropping a model need not look through the app
     while leftovers := host(app, order, boot, channel, tickets, outbox, new_executor, cleanup):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 
 from celery import Celery
 from celery.exceptions import Ignore, SoftTimeLimitExceeded
@@ -86,3 +88,32 @@ def silent(model, gate=None):
 @gpu_task(name="chatter.silent_batch", model=talker, ignore_result=True, batch_size=4)
 def silent_batch(model, words):
     return [KeyError(word) if word == "bad" else word for word in words]
+
+
+@gpu_model(vram="1GB", concurrency=2)
+def crowd(device):
+    return "crowd"
+
+
+def forever(task, model):
+    note("began", id=task.request.id)
+    try:
+        while True:
+            yield "."
+            time.sleep(0.005)
+    finally:
+        note("closed", id=task.request.id)
+
+
+endless = gpu_task(name="chatter.endless", model=talker, bind=True)(forever)
+
+
+@gpu_task(name="chatter.hands_over", model=talker, bind=True)
+def hands_over(self, model):
+    return forever(self, model)
+
+
+@gpu_task(name="chatter.fed", model=talker, bind=True)
+def fed(self, model, gate):
+    threading.Thread(target=wait_at, args=[gate]).start()
+    yield from forever(self, model)

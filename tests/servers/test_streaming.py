@@ -10,14 +10,15 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, TimeoutError,
 from kombu.exceptions import EncodeError
 
 from celery_gpu import BrokerUnavailable, ConfigurationError, StreamLost, StreamRestarted, stream
+from celery_gpu.client.streaming import Stream
 from celery_gpu.client.streaming.channel import Channel
 from celery_gpu.client.streaming.writer import SilentTasks, drive
 from celery_gpu.local import free_port
 from celery_gpu.testing import wait_until
 from tests.local.rabbitmq import LocalRabbitMQ
 
-from ..apps.journal import flag
-from ..support import get
+from ..apps.journal import flag, notes
+from ..support import get, is_alive
 
 
 @pytest.fixture(scope="module")
@@ -155,11 +156,100 @@ def test_a_revoke_ends_the_stream_of_a_running_task_and_of_a_waiting_one(task):
     chunks = read(running)
     next(chunks)
     (waiting := task.delay("b")).revoke()
-    running.revoke(terminate=True)
+    running.revoke(terminate=True, signal="SIGKILL")
     with pytest.raises(TaskRevokedError):
         next(chunks)
     with pytest.raises(TaskRevokedError):
         next(read(waiting))
+
+
+def runner_of(result):
+    wait_until(lambda: notes("began", id=result.id))
+    return notes("began", id=result.id)[0]["pid"]
+
+
+def assert_stopped_and_model_kept(setup, result, model=None):
+    wait_until(lambda: notes("closed", id=result.id))
+    with pytest.raises(TaskRevokedError):
+        get(result)
+    after = setup.tasks.talk.apply_async(["a", "b"], model=model)
+    assert get(after) == ["a", "b"]
+    assert runner_of(after) == runner_of(result) and len(notes("began", id=result.id)) == 1
+
+
+@pytest.mark.parametrize(("name", "model"), [("endless", None), ("hands_over", None), ("endless", "crowd")])
+def test_a_revoke_ends_a_generator_at_its_next_chunk_and_keeps_the_model(setup, name, model):
+    chunks = read(result := getattr(setup.tasks, name).apply_async(model=model))
+    next(chunks)
+    result.revoke(terminate=True)
+    with pytest.raises(TaskRevokedError):
+        list(chunks)
+    assert_stopped_and_model_kept(setup, result, model)
+
+
+def test_the_next_task_waits_for_a_thread_that_a_stopped_generator_began(setup):
+    next(read(result := setup.tasks.fed.delay("fed"), cancel_on_close=True))
+    wait_until(lambda: notes("closed", id=result.id))
+    with pytest.raises(TimeoutError):
+        setup.tasks.talk.delay("a").get(timeout=0.2)
+    flag("fed").touch()
+    assert_stopped_and_model_kept(setup, result)
+
+
+@pytest.mark.slow
+def test_a_revoked_generator_that_yields_no_more_loses_its_runner(setup):
+    next(read(result := setup.tasks.talk.delay("a", "wait:never"), cancel_on_close=True))
+    wait_until(lambda: not is_alive(runner_of(result)))
+    assert get(setup.tasks.talk.delay("a")) == ["a"] and result.state == "REVOKED"
+
+
+def leave_by_break(chunks):
+    for _ in chunks:
+        break
+
+
+def leave_by_cancellation(chunks):
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                async for _ in chunks:
+                    limit.reschedule(0) if not limit.expired() else None
+
+    asyncio.run(main())
+
+
+def leave_by_async_break(chunks):
+    async def main():
+        async for _ in chunks:
+            break
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("leave", [leave_by_break, leave_by_cancellation, leave_by_async_break, Stream.close])
+def test_a_reader_that_leaves_can_stop_the_task(setup, leave):
+    runner_of(result := setup.tasks.endless.delay())
+    leave(stream(result, timeout=60, cancel_on_close=True))
+    assert_stopped_and_model_kept(setup, result)
+
+
+def test_nothing_is_revoked_by_default_or_after_the_end_or_a_restart(setup, monkeypatch):
+    revoked, talk = [], setup.tasks.talk
+    monkeypatch.setattr(setup.app.control, "revoke", lambda *args, **_: revoked.append(args))
+    result = talk.delay("a", "wait:stays", "retry")
+    next(read(result))
+    next(told := read(result, cancel_on_close=True))
+    flag("stays").touch()
+    with pytest.raises(StreamRestarted):
+        list(told)
+    get(result)
+    whole = stream(result, cancel_on_close=True)
+    assert list(whole) == ["a"]
+    whole.close()
+    with pytest.raises(KeyError):
+        list(read(talk.delay("a", "raise:x"), cancel_on_close=True))
+    leave_by_break(stream(talk.apply(["a", "b"]), cancel_on_close=True))
+    assert revoked == []
 
 
 def test_a_time_limit_ends_the_stream(task):

@@ -1,9 +1,12 @@
 """Reading what a task yields."""
 
 import inspect
+import logging
 import math
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 lazy import asyncio
 lazy from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +24,8 @@ lazy from ...compat.outages import is_outage
 lazy from ...compat.results import keeps_outcomes
 lazy from .channel import CHUNK, DONE, FAILED, RETURNED, START, Channel, Entry
 
+logger = logging.getLogger(__name__)
+
 _CHECK_EVERY = 0.25
 _LONGEST_OUTAGE = 30.0
 _RESULT_WITHIN = 5.0  # of a task's return; with none by then, it has expired or been forgotten
@@ -32,12 +37,14 @@ def stream(
     *,
     timeout: Duration | None = None,
     on_restart: Callable[[], object] | None = None,
+    cancel_on_close: bool = False,
     app: Celery | None = None,
 ) -> Stream:
     """The chunks that a task yields, from its first, for `for` or `async for`. Its failure is raised.
 
     `timeout` is the longest wait for each chunk. If the task starts again after some chunks were given,
     `on_restart()` is called and the chunks start over; without it, StreamRestarted is raised.
+    With `cancel_on_close`, a reader that leaves before the end revokes the task.
     """
     task_id = task.id if isinstance(task, AsyncResult) else task
     if not isinstance(task_id, str | UUID) or not str(task_id).strip():
@@ -46,17 +53,20 @@ def stream(
         )
     patience = math.inf if timeout is None else parse_duration(timeout, "timeout")
     app = app or getattr(task, "app", None) or current_app()
-    return Stream(app, str(task_id).strip(), patience, on_restart, getattr(task, "_state", None) is not None)
+    eager = getattr(task, "_state", None) is not None
+    return Stream(app, str(task_id).strip(), patience, on_restart, eager, cancel_on_close)
 
 
 class Stream:
     """Each loop over it starts from the beginning."""
 
     def __init__(
-        self, app: Any, task_id: str, timeout: float, on_restart: Callable[[], object] | None, eager: bool
-    ) -> None:
+        self, app: Any, task_id: str, timeout: float, on_restart: Callable[[], object] | None, eager: bool,
+        cancel_on_close: bool,
+    ) -> None:  # fmt: skip
         self.task_id, self._timeout, self._on_restart = task_id, timeout, on_restart
         self._recording = recordings.get(task_id)
+        self._app, self._cancels = app, cancel_on_close and not self._recording
         if not self._recording:
             if eager:
                 raise StreamLost(
@@ -65,25 +75,40 @@ class Stream:
             self._channel, self._backend = Channel(app, task_id), app.backend
 
     def __iter__(self) -> Iterator[Any]:
-        for items in self._steps():
-            for item in items:
-                if item is _RESTART:
-                    self._restart()
-                else:
-                    yield item
+        with _unless_restarted(self.close):
+            for items in self._steps():
+                for item in items:
+                    if item is _RESTART:
+                        self._restart()
+                    else:
+                        yield item
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         # Its own thread: a few waiting readers would fill the loop's shared pool.
         thread, steps = ThreadPoolExecutor(1, "stream"), self._steps()
         try:
-            while (items := await asyncio.wrap_future(thread.submit(next, steps, None))) is not None:
-                for item in items:
-                    if item is not _RESTART:
-                        yield item
-                    elif inspect.isawaitable(done := self._restart()):
-                        await done
+            with _unless_restarted(self._close_on_a_thread):
+                while (items := await asyncio.wrap_future(thread.submit(next, steps, None))) is not None:
+                    for item in items:
+                        if item is not _RESTART:
+                            yield item
+                        elif inspect.isawaitable(done := self._restart()):
+                            await done
         finally:
             thread.shutdown(wait=False)
+
+    def close(self) -> None:
+        """With `cancel_on_close`, revoke the task unless it was seen to end. Leaving a loop does this."""
+        if self._cancels:
+            self._cancels = False
+            try:
+                self._app.control.revoke(self.task_id, terminate=True)
+            except Exception as error:  # which must not hide why the reader left
+                logger.warning("Task %s goes on, since it can't be revoked: %s", self.task_id, error)
+
+    def _close_on_a_thread(self) -> None:
+        if self._cancels:
+            threading.Thread(target=self.close).start()
 
     def _restart(self) -> object:
         if self._on_restart is None:
@@ -106,6 +131,7 @@ class Stream:
             try:
                 items = reading.step(min(_CHECK_EVERY, max(0.0, heard + self._timeout - time.monotonic())))
                 reached = time.monotonic()
+                self._cancels &= not reading.task_ended
             except Exception as error:
                 if not is_outage(error, self._backend):
                     raise
@@ -125,6 +151,17 @@ class Stream:
             raise reading.error
 
 
+@contextmanager
+def _unless_restarted(leave: Callable[[], object]) -> Iterator[None]:
+    """A reader that is told of a restart is expected back."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, StreamRestarted):
+            leave()
+        raise
+
+
 class _Reading:
     """One pass over a stream. A task that dies says nothing there, so its state is watched as well."""
 
@@ -136,6 +173,10 @@ class _Reading:
         self._given = False
         self._returned_at = self._checked_at = -math.inf
         self._outcome: dict[str, Any] | None = None
+
+    @property
+    def task_ended(self) -> bool:
+        return self.over or bool(self._outcome) or self._returned_at > -math.inf
 
     def step(self, wait: float) -> list[Any]:
         now = time.monotonic()

@@ -3,9 +3,10 @@
 import functools
 import logging
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,18 +43,32 @@ class Recording:
 recordings: OrderedDict[str, Recording] = OrderedDict()
 
 
+class _Stopping(threading.local):
+    """A runner sets `watch`. It gives a function to call between chunks, which raises to stop the task."""
+
+    def __init__(self) -> None:
+        self.watch: Callable[[], AbstractContextManager[Callable[[], None]]] = _unwatched
+
+
+def _unwatched() -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
+
+
+stopping = _Stopping()
+
+
 def drive(task: Any, generator: Generator[Any, None, Any]) -> Any:
     """Send each chunk as it is yielded. The result is the return value, or else the list of chunks."""
-    request = task.request
-    with closing(generator):
-        if request.is_eager:
-            return _record(task, generator)
+    if task.request.is_eager:
+        with closing(generator):
+            return _record(task, generator, lambda: None)
+    with stopping.watch() as check, closing(generator):
         try:
             attempt = _Attempt(task)
         except ConfigurationError as error:
             logger.warning("The chunks of %s are only kept as its result. %s", task.name, error)
-            return _record(task, generator)
-        return attempt.run(generator)
+            return _record(task, generator, check)
+        return attempt.run(generator, check)
 
 
 class _Allowance:
@@ -75,13 +90,18 @@ class _Allowance:
             )
 
 
-def _exhaust(generator: Generator[Any, None, Any], send: Callable[[Any], object]) -> Any:
+def _exhaust(
+    generator: Generator[Any, None, Any], send: Callable[[Any], object], check: Callable[[], None]
+) -> Any:
+    check()
     while True:
         try:
             chunk = next(generator)
         except StopIteration as stop:
+            check()
             return stop.value
         try:
+            check()
             send(chunk)
         except StreamTooLarge:  # the function must not catch it and go on
             raise
@@ -99,7 +119,7 @@ def _after(error: Exception, generator: Generator[Any, None, Any]) -> Generator[
     return (yield from generator)
 
 
-def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
+def _record(task: Any, generator: Generator[Any, None, Any], check: Callable[[], None]) -> Any:
     def keep(chunk: Any) -> None:
         chunk = private_copy(task.portable(chunk))
         try:
@@ -115,7 +135,7 @@ def _record(task: Any, generator: Generator[Any, None, Any]) -> Any:
         if len(recordings) > _EAGER_CALLS_KEPT:
             recordings.popitem(last=False)
     try:
-        value = _exhaust(generator, keep)
+        value = _exhaust(generator, keep, check)
     except Exception as error:
         recording.error = error
         raise
@@ -130,13 +150,13 @@ class _Attempt:
         self._next: int | None = 0
         self._allowance = _Allowance(task, self._channel.memory_limit)
 
-    def run(self, generator: Generator[Any, None, Any]) -> Any:
+    def run(self, generator: Generator[Any, None, Any], check: Callable[[], None]) -> Any:
         task, backend = self._task, self._backend
         self._number = outlast(self._channel.begin)
         task.request.gpu_streams = True
         self._send(START)
         try:
-            value = _exhaust(generator, self._send_chunk)
+            value = _exhaust(generator, self._send_chunk, check)
         except Ignore as error:
             if "Replaced" not in str(error):  # a replacement takes over the task's id, and so its stream
                 self._send(DONE)
