@@ -1,7 +1,8 @@
-"""`llama_cpp()`, `ollama()`, `vllm()` and `comfyui()`."""
+"""`llama_cpp()`, `ollama()`, `vllm()`, `comfyui()` and `custom()`."""
 
 import inspect
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ..models.model import GpuModel, gpu_model
 from ..units import parse_count
 from .backends import open_backend
 from .client import ComfyUI, Server
+from .placeholders import used_in
 from .spec import Mode, Spec, Urls, is_this_host, parse_urls
 lazy from ..sizing import parse_context
 lazy from .server_model import serving
@@ -87,6 +89,33 @@ def comfyui(name: str, path: Path | None = None, **options: Any) -> GpuModel[Com
     return _declare(spec, options, Traits(fixed_size=True), sizable=False)
 
 
+def custom(
+    name: str, command: str | Sequence[object], *, ready: str = "/health", model: str | None = None,
+    **options: Any,
+) -> GpuModel[Server]:  # fmt: skip
+    """Any program that serves HTTP on `{port}`. It is loaded once a GET of the path `ready` succeeds."""
+    for option in options.keys() & {"url", "remote", "context", "program", "args"}:
+        raise ConfigurationError(
+            f"custom() has no option {option!r}. The worker starts this server, by its command alone."
+        )
+    spec = _spec("custom", name, options, model=_text(model), ready="/" + _text(ready).lstrip("/"))
+    if not (isinstance(ready, str) and re.fullmatch(r"[!-~]+", _text(ready))) or "://" in ready:
+        raise ConfigurationError(f'ready of the server {spec.name!r} must be a path, such as "/health".')
+    program, *args = _words(command, "command", spec.name) or [""]
+    if not program.strip():
+        raise ConfigurationError(f"The server {spec.name!r} needs a command, which starts with its program.")
+    used = used_in([*args, *dict(spec.env).values()], spec.name)
+    if "port" not in used:
+        raise ConfigurationError(
+            f"The server {spec.name!r} must listen where the worker says. Put {{port}} in its command "
+            'or in env=, as in ["serve", "--port", "{port}"].'
+        )
+    traits = Traits(quiet_start=True, fixed_size=True)  # it may size itself by the memory that is free
+    return _declare(
+        replace(spec, program=(program.strip(),), args=tuple(args)), options, traits, sizable=False
+    )
+
+
 def _spec(kind: str, name: str, options: dict[str, Any], **own: Any) -> Spec:
     """Takes the options that all servers share out of `options`, and leaves those of `gpu_model`."""
     shared = list(inspect.signature(_read).parameters)[2:]
@@ -126,12 +155,7 @@ def _read(
         raise ConfigurationError(f"The server {name!r} has remote=True, so it needs url=.")
     if not (key := _text(api_key)).isascii() or not key.isprintable():
         raise ConfigurationError(f"api_key of the server {name!r} has characters that a header can't carry.")
-    try:
-        words = tuple(shlex.split(args) if isinstance(args, str) else map(str, args))
-    except ValueError as error:
-        raise ConfigurationError(
-            f"args of the server {name!r} can't be split into words: {error}. Give a list."
-        ) from None
+    words = _words(args, "args", name)
     _check_flags(kind, name, words)
     return Spec(
         kind,
@@ -144,6 +168,15 @@ def _read(
         args=words,
         env=tuple((str(variable), str(value)) for variable, value in (env or {}).items()),
     )
+
+
+def _words(given: str | Sequence[object], option: str, name: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(
+            f"{option} of the server {name!r} can't be split into words: {error}. Give a list."
+        ) from None
 
 
 def _check_flags(kind: str, name: str, words: Sequence[str]) -> None:

@@ -40,14 +40,14 @@ class Managed:
             # Nameless, so that a killed runner leaves no file behind.
             log = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
             own = [*program, *launch.arguments]  # the user's args may hold keys, so they are not logged
-            command = [*own, *backend.spec.args]
+            command = [*own, *(launch.own_args or backend.spec.args)]
             process = self._process = LocalProcess(
                 backend.title, command, Path(f"/dev/fd/{log}"), env | launch.env
             )
             try:
                 process.start()
             except OSError as error:
-                raise ServerError(f"{program[0]} can't be run: {error}. Check program=.") from error
+                raise ServerError(f"{program[0]} can't be run: {error}. Check {_option(backend)}.") from error
             cleanup.callback(self._end_process)
             logger.info("Started %s, with its log in /proc/%d/fd/%d.", shlex.join(own), os.getpid(), log)
             try:
@@ -100,6 +100,10 @@ def find_program(backend: Backend) -> list[str]:
     if not (found := shutil.which(os.path.expanduser(name), path=folders)):
         raise ServerError(
             f"{name!r} is missing or not executable, so the server {backend.spec.name!r} can't start. "
-            f"Install {backend.title} on the worker's PATH, or give its path as program=."
+            f"Install {backend.title} on the worker's PATH, or give its path as {_option(backend)}."
         )
     return [found, *rest]
+
+
+def _option(backend: Backend) -> str:
+    return "the command's first word" if backend.spec.kind == "custom" else "program="

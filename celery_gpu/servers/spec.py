@@ -27,6 +27,7 @@ class Spec:
     concurrency: int = 1
     cpu_fallback: bool = False
     sleep: bool = False
+    ready: str = ""  # the path that a custom server is probed at
     program: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)

@@ -1,12 +1,14 @@
 """What the shared machinery asks of each kind of server."""
 
 import json
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from ...devices.base import Device
 from ...errors import ServerError, suggest
 from ...hosting import Placement
 from ..api import Api
@@ -27,6 +29,7 @@ class Probe(NamedTuple):
 class Launch(NamedTuple):
     arguments: list[str]
     env: dict[str, str]
+    own_args: list[str] | None = None  # the user's, if they need changing
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Request:
 
 
 class Backend(ABC):
-    title: ClassVar[str]
+    title: str
     program: ClassVar[tuple[str, ...]]
     client: ClassVar[type[Server]] = Server
 
@@ -133,3 +136,17 @@ class Backend(ABC):
 def beyond_reservation(place: Placement) -> int:
     """How much of the free memory is not this server's to take."""
     return max(0, min(device.read().free for device in place.devices) - place.size)
+
+
+def share(place: Placement, whole: Callable[[Device], int]) -> str:
+    """The reservation, less the CUDA context, as a fraction of `whole` on each of its devices."""
+    least = min((place.size - each.context) / max(1, whole(each)) for each in place.devices)
+    return f"{math.floor(min(1.0, least) * 10**4) / 10**4:.4f}"
+
+
+def by_index(place: Placement) -> dict[str, str]:
+    """Pins a server that may reject UUIDs."""
+    if not all(each.vendor == "nvidia" and each.uuid.startswith("GPU-") for each in place.devices):
+        return {}
+    indexes = ",".join(str(device.index) for device in place.devices)
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indexes}

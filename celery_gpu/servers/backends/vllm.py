@@ -1,6 +1,5 @@
 """vLLM."""
 
-import math
 import os
 import re
 import subprocess
@@ -16,7 +15,7 @@ from ...sizing.sources import Repository, parse_source
 from ...units import GIB
 from ..api import Api
 from ..spec import Spec
-from .base import FOREVER, PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request
+from .base import FOREVER, PROBE_SECONDS, UNLOAD_SECONDS, Backend, Launch, Probe, Request, by_index, share
 
 _GRAPHS = GIB  # CUDA graphs, and the largest batch that it profiles
 # Repositories often hold the same weights in other formats too.
@@ -56,20 +55,15 @@ class Vllm(Backend):
 
     def launch(self, port: int, place: Placement, cleanup: ExitStack) -> Launch:
         spec, devices = self.spec, place.devices
-        env: dict[str, str] = {}
-        # A share of the whole card, which leaves the CUDA context out.
-        share = min((place.size - device.context) / device.total for device in devices)
+        env = by_index(place)
         source = parse_source(spec.model)
         arguments = ["serve", source.id if isinstance(source, Repository) else str(source)]
         if isinstance(source, Repository) and source.revision != "main":
             arguments += ["--revision", source.revision]
         arguments += ["--served-model-name", spec.model, "--host", "127.0.0.1", "--port", str(port)]
-        arguments += ["--gpu-memory-utilization", f"{math.floor(share * 10**4) / 10**4:.4f}"]
+        arguments += ["--gpu-memory-utilization", share(place, lambda device: device.total)]
         arguments += ["--tensor-parallel-size", str(len(devices)), "--max-num-seqs", str(spec.concurrency)]
         arguments += ["--max-model-len", str(spec.context or self._usual_context())]
-        if devices[0].vendor == "nvidia" and all(each.uuid.startswith("GPU-") for each in devices):
-            indexes = ",".join(str(device.index) for device in devices)  # it may reject UUIDs
-            env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indexes}
         if spec.sleep:
             arguments.append("--enable-sleep-mode")
             env["VLLM_SERVER_DEV_MODE"] = "1"
