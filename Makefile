@@ -8,7 +8,7 @@ ARGS ?=
 JOBS ?= 4
 REPORT ?= gpu-report.md
 
-PACKAGES_test = pytest pytest-celery pytest-timeout pytest-xdist hypothesis Django numpy mypy celery-types gguf safetensors huggingface_hub httpx h11 openai pydantic "psycopg[binary]" flower sentry-sdk opentelemetry-sdk opentelemetry-instrumentation-celery
+PACKAGES_test = pytest pytest-celery pytest-timeout pytest-xdist hypothesis Django numpy pillow mypy celery-types gguf safetensors huggingface_hub httpx h11 openai pydantic "psycopg[binary]" flower sentry-sdk opentelemetry-sdk opentelemetry-instrumentation-celery
 PACKAGES_lint = ruff mypy celery-types types-psutil import-linter pytest flower httpx h11
 PACKAGES_browser = playwright
 PACKAGES_models = peft transformers sentence-transformers fastapi uvicorn ollama

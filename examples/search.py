@@ -6,6 +6,7 @@ $ curl -X PUT localhost:8000/index --json '["Cats purr.", "Rent is due on Friday
 $ curl 'localhost:8000/search?q=kitten'
 """
 
+import asyncio
 from typing import Annotated
 
 import numpy
@@ -19,7 +20,7 @@ app = celery_gpu.install(Celery("search", broker="redis://localhost", backend="r
 minilm = huggingface.sentence_transformer("sentence-transformers/all-MiniLM-L6-v2")
 
 
-@gpu_task(model=minilm, batch_size=32)
+@gpu_task(model=minilm, batch_size=32, arrays=True)
 def embed(model, texts: list[str]):
     return model.encode(texts, normalize_embeddings=True)
 
@@ -28,22 +29,22 @@ api = FastAPI()
 api.state.index = [], None  # texts and their vectors; a real service keeps them in a database
 
 
-def rebuild(texts: list[str]):
-    vectors = group(embed.s(text) for text in texts).apply_async().get(timeout=3600)
-    api.state.index = texts, numpy.array(vectors)
+async def rebuild(texts: list[str]):
+    sent = await asyncio.to_thread(group(embed.s(text) for text in texts).delay)  # thousands take a while
+    api.state.index = texts, numpy.stack(await sent)
 
 
-# The handlers are plain functions, which FastAPI runs on threads, since get() blocks.
 @api.put("/index", status_code=202)
-def reindex(texts: Annotated[list[str], Body(min_length=1)], background: BackgroundTasks):
+async def reindex(texts: Annotated[list[str], Body(min_length=1)], background: BackgroundTasks):
     background.add_task(rebuild, texts)
     return {"indexing": len(texts)}
 
 
 @api.get("/search")
-def search(q: str, top: Annotated[int, Query(ge=1)] = 3):
+async def search(q: str, top: Annotated[int, Query(ge=1)] = 3):
     texts, vectors = api.state.index
     if not texts:
         return {"indexed": 0, "hits": []}
-    scores = vectors @ embed.apply_async([q], lane="realtime").get(timeout=120)
+    async with asyncio.timeout(120):
+        scores = vectors @ await embed.apply_async([q], lane="realtime")
     return {"indexed": len(texts), "hits": [texts[row] for row in scores.argsort()[::-1][:top]]}

@@ -16,6 +16,7 @@ from ..client.choices import choose
 from ..client.task import GpuTask
 from ..core import headers
 from ..core.lanes import queue_name
+from ..core.to_builtin import plain
 from ..errors import ConfigurationError, suggest
 from ..monitoring.explain import stored_state
 from ..units import format_duration
@@ -111,7 +112,7 @@ def _find_task(app: Any, given: str) -> Any:
 def _await(result: Any, answer: dict[str, Any], timeout: float | None, as_json: bool) -> None:
     goes_on = f"It goes on: see `celery gpu why {result.id}`."
     try:
-        value = result.get(timeout, propagate=False)
+        value = plain(result.get(timeout, propagate=False))
     except StillWaiting:
         if as_json:
             output.print_json(answer | {"state": result.state, "result": None, "error": None})

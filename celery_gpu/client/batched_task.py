@@ -12,6 +12,7 @@ import celery
 from celery import _state, states
 from celery.app.task import Context
 from celery.utils import functional
+from kombu.utils.json import dumps
 
 from ..core.to_builtin import private_copy
 from ..errors import BatchError
@@ -111,7 +112,7 @@ class BatchedTask[**P, R](GpuTask[P, R]):
     def call_each(self, model: Any, arguments: list[list[Any]]) -> Iterator[Any]:
         fields, positions = vars(self.request), itertools.count()
         whole = fields.get("parent_id")  # the map's own id
-        for _, alike in itertools.groupby(arguments, key=lambda args: repr(args[1:])):
+        for _, alike in itertools.groupby(arguments, key=lambda args: _comparable(args[1:])):
             for part in functional.chunks(alike, self.gpu.batch_size or 1):
                 requests = [Context(fields, id=whole and f"{whole}.{next(positions)}") for _ in part]
                 yield from self._call_part(model, requests, part)
@@ -223,6 +224,14 @@ class BatchedTask[**P, R](GpuTask[P, R]):
 
 def copy_of_result(result: Any) -> Any:
     return result if isinstance(result, Exception) else private_copy(result)
+
+
+def _comparable(values: list[Any]) -> object:
+    """Not their repr, which leaves out most of a large array."""
+    try:
+        return dumps(values)
+    except TypeError, ValueError:  # with pickle as the serializer
+        return [id(value) for value in values]
 
 
 def _call_for_item(task: Any, /, *args: Any, **kwargs: Any) -> Any:

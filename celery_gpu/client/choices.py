@@ -24,6 +24,7 @@ class TaskOptions:
     expected_time: float | None
     bound: bool
     bare: bool  # it has no model, only memory of its own
+    arrays: bool = False  # its results keep their dtype and shape
 
 
 def options_of(task: Any) -> TaskOptions | None:

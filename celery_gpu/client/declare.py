@@ -92,6 +92,7 @@ def gpu_task(
     project: str | None = None,
     batch_size: int | None = None,
     batch_wait: Duration = 0,
+    arrays: bool = False,
     preemptible: bool = False,
     expected_time: Duration | None = None,
     **options: Any,
@@ -119,6 +120,7 @@ def gpu_task(
         expected_time=None if expected_time is None else parse_duration(expected_time, "expected_time"),
         bound=bind,
         bare=model is None,
+        arrays=arrays,
     )
     if gpu.batch_wait and not gpu.batch_size:
         raise ConfigurationError("batch_wait only applies to batches. Add batch_size, or remove batch_wait.")
@@ -255,4 +257,4 @@ def _signature_for_callers(function: Callable[..., Any], gpu: TaskOptions) -> in
 
 
 def declare_own_tasks() -> None:
-    gpu_task(name=EACH, model="", bind=True)(_each)
+    gpu_task(name=EACH, model="", bind=True, arrays=True)(_each)  # the mapped task decides what they become

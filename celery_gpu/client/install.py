@@ -11,12 +11,14 @@ lazy import click
 from ..compat import app as app_classes
 from ..compat import canvas, commands, errbacks
 from ..errors import ConfigurationError
+from .arrays import register_types
 from .declare import declare_own_tasks
 from .errbacks import divert
 from .plugin import FLAGS, Plugin, installed, real_app
 from .purge import Control, purge_command
 from .routing import AMQP
 from .step_options import for_sending, hand_down, has_choices
+lazy from ..compat.awaiting import outcome
 
 
 def install(app: Celery) -> Celery:
@@ -45,6 +47,8 @@ def install(app: Celery) -> Celery:
 def _extend_celery() -> None:
     """Not on import, which also happens in the processes of apps that don't use the plugin."""
     declare_own_tasks()
+    register_types()
+    app_classes.let_results_be_awaited(lambda result: outcome(result).__await__())
     canvas.watch_options(has_choices, hand_down, for_sending)
     errbacks.offer_first(divert)
 

@@ -14,7 +14,7 @@ import celery
 from celery.utils import functional
 
 from ..core import headers
-from ..core.to_builtin import plain
+from ..core.to_builtin import own_arrays, plain
 from ..hosting import Hosted
 from ..models.model import resolve_model
 from ..units import parse_duration
@@ -40,10 +40,13 @@ calls = _Calls()
 
 if TYPE_CHECKING:
 
+    class _Result[R](AsyncResult[R]):
+        def __await__(self) -> Generator[Any, None, R]: ...
+
     class _Base[**P, R](celery.Task[P, R]):
         # Spelt out so that editors check calls with or without stubs for Celery.
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
-        def delay(self, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]: ...
+        def delay(self, *args: P.args, **kwargs: P.kwargs) -> _Result[R]: ...
         def si(self, *args: P.args, **kwargs: P.kwargs) -> Signature[R]: ...
 
 else:
@@ -60,10 +63,10 @@ class GpuTask[**P, R](_Base[P, R]):
     # A GPU task that reaches Celery's own consumer is in the wrong queue.
     Strategy = "celery_gpu.worker.forward:strategy"
 
-    def apply_async(self, *args: Any, **options: Any) -> AsyncResult[R]:
+    def apply_async(self, *args: Any, **options: Any) -> _Result[R]:
         """As Celery's, with `lane`, `model` and `project` as further options."""
         plugin_for(self.app)
-        return super().apply_async(*args, **with_limits_in_seconds(options))
+        return super().apply_async(*args, **with_limits_in_seconds(options))  # type: ignore[return-value]
 
     def apply(self, args: Any = None, *more: Any, **options: Any) -> Any:
         given, declared = options.get("headers") or {}, declared_for(self, args)
@@ -136,6 +139,8 @@ class GpuTask[**P, R](_Base[P, R]):
         """`value` as the serializers can carry it: to the backend, and on to the next task of `request`."""
         results, messages = self._pickles
         passed_on = request is None or request.chain or request.callbacks or request.chord
+        if self.gpu.arrays:
+            return own_arrays(value)
         return value if results and (messages or not passed_on) else plain(value)
 
     @functools.cached_property

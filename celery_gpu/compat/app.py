@@ -1,10 +1,12 @@
 """Adding to the classes that an app already uses, and resetting its connections."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from celery import _state
+from celery.result import ResultBase
 from celery.utils import imports
 lazy from kombu import pools
 
@@ -30,6 +32,12 @@ def _with(current: type, ours: type) -> type:
     if issubclass(current, ours):
         return current
     return ours if issubclass(ours, current) else type(ours.__name__, (ours, current), {})
+
+
+def let_results_be_awaited(method: Callable[[Any], Any]) -> None:
+    """All of them, since a chain may end in an ordinary task, and an eager result belongs to no app."""
+    if not hasattr(ResultBase, "__await__"):
+        ResultBase.__await__ = method  # type: ignore[attr-defined]
 
 
 def disconnect_apps() -> None:

@@ -6,6 +6,7 @@ from uuid import UUID
 from celery.exceptions import InvalidTaskError
 from celery.worker import strategy
 
+from ...client.arrays import passing
 from ...client.choices import choose, declared_for, with_inherited
 from ...client.plugin import plugin_for
 from ...core import headers
@@ -56,7 +57,11 @@ def unchecked(message: Any) -> tuple[dict[str, Any], Any]:
     """In any of Celery's protocols."""
     if message.errors:
         raise message.errors[0][1]
-    payload = message.payload
+    passing.on = True
+    try:
+        payload = message.payload
+    finally:
+        passing.on = False
     if not isinstance(payload, dict):
         return message.headers, payload
     convert = strategy.hybrid_to_proto2 if "task" in message.headers else strategy.proto1_to_proto2  # type: ignore[attr-defined]
