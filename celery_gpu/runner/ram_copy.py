@@ -4,15 +4,18 @@ PyTorch's weights are not copied on the way out of it. A write to them changes o
 """
 
 import contextlib
+import ctypes
 import inspect
 import io
+import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..compat import transformers
+from ..compat import pytorch, transformers
 from ..models.model import GpuModel
 from ..models.moving import movable_parts
 from . import imports, torch_settings
@@ -20,6 +23,8 @@ from .faults import describe
 from .protocol import Keep, Kept, NotKept, Sized
 
 _ZIP = b"PK"
+_WORTH_MAPPING = 1 << 20
+_MADV_POPULATE_READ = 22  # which kernels before 5.14 refuse, harmlessly
 
 
 def read(
@@ -52,14 +57,47 @@ def read(
         send(Kept())
 
 
-def restore(fd: int) -> Any:
+@contextlib.contextmanager
+def restored(fd: int) -> Iterator[Any]:
+    """A private copy, for the block to put on a device."""
     # Opened anew, since other runners share this descriptor's position.
     path = f"/proc/self/fd/{fd}"
     if os.pread(fd, len(_ZIP), 0) != _ZIP:
         with open(path, "rb") as file:
-            return pickle.load(file)
+            yield pickle.load(file)
+        return
+
+    def note(storage: Any, _: str) -> Any:
+        if storage.nbytes() >= _WORTH_MAPPING:
+            weights.append((storage, pytorch.holders(storage)))
+        return storage
+
+    weights, moved = list[tuple[Any, int]](), threading.Event()
     with transformers.registering_networks():
-        return __import__("torch").load(path, mmap=True, weights_only=False)
+        value = __import__("torch").load(path, note, mmap=True, weights_only=False)
+    threading.Thread(target=_map_ahead, args=[weights, moved], daemon=True).start()
+    try:
+        yield value
+    finally:
+        moved.set()
+
+
+def _map_ahead(weights: list[tuple[Any, int]], moved: threading.Event) -> None:
+    """Mapping pages and unmapping them takes almost as long as an upload, so it is done beside that."""
+    for storage, _ in weights:
+        _advise(storage, _MADV_POPULATE_READ)
+    moved.wait()
+    for storage, holders_if_unused in weights:
+        if pytorch.holders(storage) == holders_if_unused:  # PyTorch would unmap it with the GIL held
+            _advise(storage, mmap.MADV_DONTNEED)
+    weights.clear()
+
+
+def _advise(storage: Any, advice: int) -> None:
+    """Only of whole pages, since its neighbours share the first and the last."""
+    start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
+    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
 def _objection(declared: GpuModel[Any], value: Any, changed_setting: str) -> str:

@@ -93,9 +93,9 @@ def fail_load(channel: Channel, error: BaseException) -> None:
 def _load_from_ram(declared: GpuModel[Any], fd: int, device: str) -> tuple[Any, dict[str, str]] | NotKept:
     """The model, and PyTorch's settings before it was put on the device; or why the copy is of no use."""
     try:
-        model = ram_copy.restore(fd)
-        settings = torch_settings.current()
-        return declared.moved(model, device), settings
+        with ram_copy.restored(fd) as model:
+            settings = torch_settings.current()
+            return declared.moved(model, device), settings
     except Exception as error:
         if is_out_of_memory(error) or corrupts_context(error):
             raise
