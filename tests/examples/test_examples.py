@@ -7,10 +7,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import httpx
+import openai
 import pytest
 
 from celery_gpu.local import LocalProcess, free_port
@@ -107,6 +109,48 @@ def test_a_search_is_answered_while_a_reindex_waits_in_its_lane(example):
     assert search("lava") == {"indexed": len(texts), "hits": [texts[2]]}
     assert example.loads() == ["all-MiniLM-L6-v2"]
     assert "ended unexpectedly" not in example.worker.log
+
+
+def test_two_customers_are_served_through_a_flood_a_cancel_and_a_reload(example):
+    if not shutil.which("espeak-ng"):
+        missing("espeak-ng")
+    subprocess.run(["espeak-ng", "-s", "140", "-w", "note.wav", "This is a wonderful day."], check=True)
+    audio = Path("note.wav").read_bytes()
+    example.start_worker("service.py")
+    web = example.serve("-m", "uvicorn", "service:api", "--port")
+    acme, globex = ({"Authorization": f"Bearer {name}"} for name in ("acme", "globex"))
+
+    def call():
+        answer = web.post("/calls", content=audio, headers=acme).raise_for_status().json()
+        assert "wonderful" in answer["text"].lower() and answer["mood"] == "positive"
+
+    call()
+    assert web.post("/backlog?copies=300", content=audio, headers=globex).json() == {"queued": 300}
+    call()
+    assert web.delete("/backlog", headers=globex).json()["cancelled"] > 280
+    assert web.delete("/backlog", headers=globex).json() == {"cancelled": 0}
+
+    with ThreadPoolExecutor(1) as thread:
+        reloading = thread.submit(example.cluster.celery, "gpu", "reload", "sentiment", "--wait")
+        while not reloading.done():
+            call()
+    assert "is reloaded" in reloading.result().stdout
+    call()
+
+    with httpx.Client(trust_env=False) as direct:
+        client = openai.OpenAI(base_url=f"{web.base_url}/v1", api_key="acme", http_client=direct)
+
+        def ask(text, tokens):
+            messages = [{"role": "user", "content": text}]
+            return client.chat.completions.create(model="", messages=messages, max_tokens=tokens, stream=True)
+
+        with ask("Write a very long story.", 2000) as abandoned:
+            next(abandoned)
+        example.worker.wait_for_log("Terminating", PATIENCE)
+        pieces = [chunk.choices[0].delta.content for chunk in ask("What is the capital of France?", 10)]
+    assert len(pieces) > 1
+    assert example.loads().count("SmolLM2-135M-Instruct") == 1
+    assert "raised unexpected" not in example.worker.log
 
 
 def test_django_reviews_are_rated_by_a_worker(example, monkeypatch):
