@@ -32,6 +32,7 @@ class Claim(Question[tuple[list[Job], int | None]]):
 
     queue: QueueKey
     limit: int
+    beside: Job | None = None  # whose batch they are to fill
 
 
 class RegisterLoad(Question[bool]):

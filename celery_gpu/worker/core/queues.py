@@ -109,7 +109,9 @@ class Queues:
         for key in self.depths:
             self._tell(key)
 
-    def claim(self, key: QueueKey, limit: int, then: Callable[[list[Job]], None]) -> None:
+    def claim(
+        self, key: QueueKey, limit: int, then: Callable[[list[Job]], None], beside: Job | None = None
+    ) -> None:
         def claimed(answer: tuple[list[Job], int | None]) -> None:
             jobs, depth = answer
             if depth is not None:
@@ -117,7 +119,7 @@ class Queues:
             then(jobs)
 
         source = next(each for each in self._parts[key] if each != key) if key in self._parts else key
-        self._out.ask(Claim(source, limit), claimed)
+        self._out.ask(Claim(source, limit, beside), claimed)
 
     def admit(self, job: Job) -> bool:
         """For a job that is about to start or to be loaded for. If False, it has been dealt with."""

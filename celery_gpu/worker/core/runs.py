@@ -82,7 +82,7 @@ class Runs:
         task = jobs[0].task if jobs else self.heads.get(key)
         wanted = min(self._claim_size(task, resident), _unsent_left(resident)) - len(jobs)
         if wanted > 0 and (not jobs or self._queues.available(key)):
-            self._queues.claim(key, int(wanted), claimed)
+            self._queues.claim(key, int(wanted), claimed, jobs[0] if jobs else None)
         else:
             self._send(resident, key, jobs)
 

@@ -6,6 +6,7 @@ later steps queue behind it. The usual ones are done at once.
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -174,6 +175,8 @@ class Tasks:
 
     def _record(self, job: GpuRequest, ended: str, error: str) -> None:
         self._record_attempt(job, ended, error)
+        if job.claim.turn:
+            self._broker.charge(job.claim, _gpu_seconds(job))
         job.call = None  # which refers to the job, so that only the garbage collector could free them
 
     def _on_thread(
@@ -193,6 +196,13 @@ class Tasks:
             self._threads.submit(jobs[0].key.model, _nothing, lambda _: action())
         else:
             action()
+
+
+def _gpu_seconds(job: GpuRequest) -> float:
+    """Its part of its call, which may have been a batch, or have run beside others."""
+    if not (call := job.call) or call.started is None:
+        return 0.0
+    return max(0.0, (call.ended or time.monotonic()) - call.started) / call.size / (1 + call.max_concurrent)
 
 
 def _guarded(job: GpuRequest, action: Callable[[], Any]) -> None:
