@@ -9,7 +9,6 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from importlib import resources
 from typing import Any
 
 from celery import signals, states
@@ -18,9 +17,8 @@ from redis import RedisError
 
 from ..broker.redis.connection import pack
 from ..client.streaming.writer import SilentTasks
-from ..compat.full_redis import HEADROOM
 from ..compat.outages import began_storing, outlast, storing, timed
-from ..compat.results import collect_results, is_plain_redis, let_wait
+from ..compat.results import STORE_RESULTS, collect_results, is_plain_redis, let_wait
 from ..compat.tracer import has_receivers
 from ..core.torch_memory import torch_memory
 from ..hosting import Health
@@ -29,7 +27,6 @@ from .protocol import STORING_EVERY, Call, End, Failure, Outcome, Report, Storin
 _LONGEST_HOLD = 0.01
 _MEASURE_EVERY = 0.5
 _LARGE = 1 << 20
-_SCRIPT = HEADROOM.encode() + (resources.files(__package__) / "store_results.lua").read_bytes()
 
 
 class _Writer:
@@ -71,7 +68,7 @@ class _Writer:
 
     def _store(self, keys: Sequence[bytes], values: Sequence[Any]) -> Any:
         """On a connection of its own, since the client's layers take longer than the round trip."""
-        command = ("EVAL", _SCRIPT, len(keys), *keys, *values, int(self._backend.expires or 0))
+        command = ("EVAL", STORE_RESULTS, len(keys), *keys, *values, int(self._backend.expires or 0))
         self._connection = self._connection or self._backend.client.connection_pool.get_connection()
         try:
             self._connection.send_packed_command([pack(command)], check_health=False)

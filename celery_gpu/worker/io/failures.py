@@ -3,20 +3,19 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
 from celery.app import trace
-from celery.app.task import Context
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 
 from ...broker import Claim, DeadLetter, aside
+from ...broker.contents import context_of, ids_in
 from ...compat.outages import is_outage, outlast, patiently
 from ...core import headers
-from .reading import is_id, unchecked
 
 _trace: Any = trace
 
@@ -37,25 +36,6 @@ def exception_info(error: Exception, traceback: str = "") -> Any:
         info = ExceptionInfo()
     info.exception, info.traceback = error, traceback or f"{type(error).__name__}: {error}\n"
     return info
-
-
-def context_of(claim: Claim) -> Any:
-    message = claim.message
-    if message is None:
-        return Context()
-    fields = dict(message.headers)
-    with contextlib.suppress(Exception):
-        given, body = unchecked(message)
-        fields |= given
-        args, kwargs, embed = body
-        fields |= {**(embed or {}), "args": args, "kwargs": kwargs, "called_directly": False}
-    fields |= {"delivery_info": message.delivery_info, "reply_to": message.properties.get("reply_to")}
-    ids = (message.headers.get("id"), fields.get("id"), message.properties.get("correlation_id"))
-    fields["id"] = next(filter(is_id, ids), None)
-    # A header must not hide one of the context's methods.
-    return Context(
-        {k: v for k, v in fields.items() if isinstance(k, str) and not callable(getattr(Context, k, 0))}
-    )
 
 
 def has_ended(app: Any, context: Any) -> bool:
@@ -115,7 +95,7 @@ def dead_letter(claim: Claim, worker: str, reason: str, traceback: str = "") -> 
         died_at=time.time(),
         arguments=" ".join(_text(context.get(name)) for name in ("argsrepr", "kwargsrepr")).strip(),
         traceback=_text(traceback),
-        followers=list(_ids_in(context.chain)),
+        followers=list(ids_in(context.chain)),
     )
 
 
@@ -123,20 +103,3 @@ def _text(value: object) -> str:
     """Without lone surrogates, which can't be stored or printed."""
     text = value if isinstance(value, str) else saferepr(value) if value else ""
     return text.encode(errors="backslashreplace").decode()
-
-
-def _ids_in(chain: Any) -> Iterator[str]:
-    """Of its signatures, at any depth."""
-    left, seen = [chain], set()
-    while left:
-        if id(canvas := left.pop()) in seen:  # a pickle can hold itself
-            continue
-        seen.add(id(canvas))
-        if isinstance(canvas, list | tuple):
-            left += reversed(canvas)
-        elif isinstance(canvas, dict):
-            options, kwargs = canvas.get("options"), canvas.get("kwargs")
-            if isinstance(options, dict) and is_id(options.get("task_id")):
-                yield str(options["task_id"])
-            if canvas.get("subtask_type") and isinstance(kwargs, dict):
-                left += reversed(kwargs.values())

@@ -1,12 +1,10 @@
 """Reading a task's message, which any sender may have written."""
 
 from typing import Any
-from uuid import UUID
 
 from celery.exceptions import InvalidTaskError
-from celery.worker import strategy
 
-from ...client.arrays import passing
+from ...broker.contents import is_id, unchecked
 from ...client.choices import choose, declared_for, with_inherited
 from ...client.plugin import plugin_for
 from ...core import headers
@@ -37,12 +35,6 @@ def decode(message: Any) -> tuple[dict[str, Any], Any]:
     return fields, body
 
 
-def is_id(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(value) and (value.isascii() or value.encode(errors="replace").decode() == value)
-    return isinstance(value, UUID | int)
-
-
 def _only_adds(embed: dict[str, Any], fields: dict[str, Any]) -> bool:
     """Its keys join the request's, and must not replace those that have been checked."""
     checked = {*fields, "args", "kwargs", "shadow", "stamps", "stamped_headers"}
@@ -51,22 +43,6 @@ def _only_adds(embed: dict[str, Any], fields: dict[str, Any]) -> bool:
 
 def _invalid(header: str, value: object, wanted: str) -> InvalidTaskError:
     return InvalidTaskError(f"Its header {header!r} is {value!r:.80}, and must be {wanted}.")
-
-
-def unchecked(message: Any) -> tuple[dict[str, Any], Any]:
-    """In any of Celery's protocols."""
-    if message.errors:
-        raise message.errors[0][1]
-    passing.on = True
-    try:
-        payload = message.payload
-    finally:
-        passing.on = False
-    if not isinstance(payload, dict):
-        return message.headers, payload
-    convert = strategy.hybrid_to_proto2 if "task" in message.headers else strategy.proto1_to_proto2  # type: ignore[attr-defined]
-    body, fields, *_ = convert(message, dict(payload))
-    return {**message.headers, **fields}, body
 
 
 def choices_for(task: Any, message: Any, args: Any, queue: str | None) -> dict[str, Any]:
