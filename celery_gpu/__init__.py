@@ -14,6 +14,7 @@ from .errors import (
     LoadTimeout,
     MessageTooLarge,
     NoRoom,
+    NothingToCancel,
     NotInstalled,
     OutOfMemory,
     ReservationTimeout,
@@ -28,6 +29,7 @@ from .errors import (
 )
 from .models.model import GpuModel, gpu_model
 from .monitoring import status, why
+lazy from .client.cancel import cancel
 lazy from .client.reserve import reserve
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "MessageTooLarge",
     "NoRoom",
     "NotInstalled",
+    "NothingToCancel",
     "OutOfMemory",
     "ReservationTimeout",
     "ServerError",
@@ -53,6 +56,7 @@ __all__ = [
     "StreamTooLarge",
     "UnknownLane",
     "UnknownModel",
+    "cancel",
     "gpu_model",
     "gpu_task",
     "install",

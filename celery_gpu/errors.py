@@ -27,6 +27,10 @@ class UnknownLane(ConfigurationError):
     """No lane has this name."""
 
 
+class NothingToCancel(ConfigurationError):
+    """No waiting task matches the filters of `cancel`."""
+
+
 class SizingError(ConfigurationError):
     """A model's files can't be found or read, so its memory can't be estimated."""
 
