@@ -1,6 +1,7 @@
-"""The app that benchmarks.timings uses."""
+"""The app that benchmarks.timings and benchmarks.projects use."""
 
 import os
+import time
 
 from celery import Celery
 
@@ -20,3 +21,11 @@ def echo(model, value):
 @app.task(name="plain")
 def plain(value):
     return value
+
+
+@celery_gpu.gpu_task(name="nap", model="m0")
+def nap(model, seconds):
+    """Returns when it began."""
+    began = time.time()
+    time.sleep(seconds)
+    return began

@@ -10,6 +10,7 @@ from ..errors import ConfigurationError
 from .base import Admin, Changes, Claim, Consumer, LeaseLost
 from .dead_letter import DeadLetter
 lazy from .amqp.sender import Sender
+lazy from .redis.sender import send_by_project
 
 __all__ = [
     "Admin",
@@ -42,9 +43,10 @@ def open_consumer(app: Celery, settings: Settings) -> Consumer:
 
 def for_sending(producer: Any, settings: Settings) -> Any:
     """`producer`, or a stand-in whose `publish` does what else this broker needs for a GPU task."""
-    if producer.connection.transport.driver_name != "py-amqp":
-        return producer
-    return Sender(producer, settings.lanes)
+    driver = producer.connection.transport.driver_name
+    if driver == "redis":
+        send_by_project()
+    return Sender(producer, settings) if driver == "py-amqp" else producer
 
 
 def _classes(app: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import re
 
 UNREADABLE = "?"  # in place of a task
 _PLAIN = re.compile(r"[\w.:/-]{1,80}", re.ASCII)
-_LONGEST = 238  # bytes, so that RabbitMQ can also name its front queue
+LONGEST = 238  # bytes, so that RabbitMQ can also name its front queue
 
 
 def label(task: str) -> str:
@@ -22,7 +22,7 @@ def label(task: str) -> str:
 def queue_for(lane: str, model: str, task_label: str) -> str | None:
     """None if the name would be too long. `model` is empty for a bare lane."""
     name = f"{lane}.~{task_label}~{model}"
-    return name if len(name.encode()) <= _LONGEST else None
+    return name if len(name.encode()) <= LONGEST else None
 
 
 def for_unreadable(lane: str) -> str:

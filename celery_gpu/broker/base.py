@@ -1,13 +1,14 @@
 """What the plugin asks of a broker. Any call that needs it may raise BrokerUnavailable."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import GpuError
 from .dead_letter import DeadLetter
 from .peek import Peek
+from .turns import Meter, Turn
 
 
 class LeaseLost(GpuError):
@@ -21,6 +22,7 @@ class Claim:
     queue: str
     message: Any  # kombu's Message, or None if even its envelope can't be decoded
     receipt: Any  # the consumer's own
+    turn: Turn | None = None  # if projects were sharing its queue
 
 
 @dataclass
@@ -39,11 +41,32 @@ class Admin(ABC):
     def depths(self, queues: Iterable[str]) -> dict[str, int]: ...
 
     @abstractmethod
+    def project_depths(self, queues: Iterable[str]) -> dict[str, dict[str, int]]:
+        """Of the queues that hold messages, by `waits_as`."""
+
+    def waits_as(self, project: str) -> str:
+        """The label under which this one's messages wait. It may stand for several projects."""
+        return project
+
+    @abstractmethod
     def find_queues(self) -> set[str]:
         """The lanes' queues that hold messages, as far as the broker can list them."""
 
     @abstractmethod
     def purge(self, queues: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def remove(
+        self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]
+    ) -> Generator[list[Claim]]:
+        """The wanted messages, queued or delayed, in pages. Each page is deleted when the next is asked for.
+
+        `queues` and `projects` (none for all) only say where to look. Other messages keep their order.
+        """
+
+    @abstractmethod
+    def count(self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]) -> int:
+        """How many `remove` would find; at most, unless `peek.sees_messages`."""
 
     @abstractmethod
     def notices(self, topic: str) -> dict[str, Any]:
@@ -74,6 +97,8 @@ class Admin(ABC):
 class Consumer(ABC):
     """A worker's side, used by one thread. After BrokerUnavailable, `connect()` comes next."""
 
+    meter: Meter
+
     @abstractmethod
     def connect(self, queues: Iterable[str]) -> None:
         """The first `changes()` afterwards covers `queues`, and any others that the broker can list."""
@@ -90,14 +115,22 @@ class Consumer(ABC):
     def changes(self) -> Changes: ...
 
     @abstractmethod
-    def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
-        """Up to `limit` messages in their order, and the depth that is left. Flushes first."""
+    def claim(self, queue: str, limit: int, beside: Claim | None = None) -> tuple[list[Claim], int]:
+        """Up to `limit` messages in their turn, and the depth that is left. Flushes first.
+
+        If they are to fill the batch of `beside`, its project's come first.
+        """
 
     @abstractmethod
     def holds(self, claim: Claim) -> bool:
         """False once it has been ended, or lost with the lease."""
 
     # From here to `flush()`, they only take note. That carries them out, after an outage if need be.
+
+    def charge(self, claim: Claim, seconds: float) -> None:
+        """Count the GPU time that its task took towards its project's turns."""
+        if claim.turn:
+            self.meter.charge(claim.queue, claim.turn, seconds)
 
     @abstractmethod
     def mark_started(self, claim: Claim) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypedDict
+from urllib.parse import unquote
 
 from ..core.lanes import Lanes, queue_name
 from ..models.model import known_names
@@ -12,6 +13,7 @@ from .base import Admin
 from .notices import Profile
 
 SILENCE = 5.0  # a live worker renews its lease more often than this
+_MOST_PROJECTS = 10
 
 
 class QueueStatus(TypedDict):
@@ -20,6 +22,7 @@ class QueueStatus(TypedDict):
     model: str  # empty for a bare lane
     task: str | None  # if it holds only this task's messages, set aside by a worker that lacks it
     depth: int
+    projects: dict[str, int]  # the depths of the ten largest, if any task has one; "" is for those without
     workers: list[str]  # that take from it
     oldest_wait: float | None  # None on RabbitMQ, and for tasks from senders without the plugin
     reasons: list[str]  # the workers', each once
@@ -56,28 +59,29 @@ def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list
     models = ["", *known_names()]
     names = admin.find_queues() | {queue_name(lane, model) for lane in lanes for model in models}
     queues: list[QueueStatus] = []
-    for name, depth in admin.depths(names).items():
+    for name, depths in admin.project_depths(names).items():
         lane, _, rest = name.partition(".")
         task, model = aside.split(rest)
-        if depth:
-            takers = {
-                p.hostname
-                for p in profiles
-                if (p.takes(lane, model) if model else p.selection.serves(lane, ""))
-                and (not task or task in p.tasks or task == aside.UNREADABLE)
+        takers = {
+            p.hostname
+            for p in profiles
+            if (p.takes(lane, model) if model else p.selection.serves(lane, ""))
+            and (not task or task in p.tasks or task == aside.UNREADABLE)
+        }
+        largest = Counter(depths).most_common(_MOST_PROJECTS) if any(depths) else []
+        queues.append(
+            {
+                "name": name,
+                "lane": lane,
+                "model": model,
+                "task": task or None,
+                "depth": sum(depths.values()),
+                "projects": {unquote(label): depth for label, depth in largest},
+                "workers": sorted(takers),
+                "oldest_wait": None,
+                "reasons": [],
             }
-            queues.append(
-                {
-                    "name": name,
-                    "lane": lane,
-                    "model": model,
-                    "task": task or None,
-                    "depth": depth,
-                    "workers": sorted(takers),
-                    "oldest_wait": None,
-                    "reasons": [],
-                }
-            )
+        )
     return sorted(queues, key=lambda queue: (list(lanes).index(queue["lane"]), queue["name"]))
 
 

@@ -8,6 +8,7 @@ from ..errors import GpuError
 lazy from .output import printable_lines
 
 _COMMANDS = (
+    "cancel",
     "dead",
     "doctor",
     "estimate",

@@ -38,6 +38,8 @@ def queues(names: Sequence[str], with_tasks: bool, limit: int, as_json: bool, ti
         return
     lines = queue_table(chosen)
     for queue in chosen:
+        if queue["projects"]:
+            lines += ["", *_project_table(queue)]
         if first := tasks.get(queue["name"]):
             lines += ["", *_task_table(queue, first)]
     if with_tasks and chosen and not tasks:
@@ -64,6 +66,13 @@ def _first_tasks(chosen: Sequence[QueueStatus], limit: int) -> dict[str, list[di
         ]
         for queue, waiting in found.items()
     }
+
+
+def _project_table(queue: QueueStatus) -> list[str]:
+    rows = [[f"{depth:,}", name or "(no project)"] for name, depth in queue["projects"].items()]
+    if more := queue["depth"] - sum(queue["projects"].values()):
+        rows.append([f"{more:,}", "(other projects)"])
+    return [output.paint(f"{queue['name']}, by project", "bold"), *table(rows, right=[0], indent=2)]
 
 
 def _task_table(queue: QueueStatus, tasks: Sequence[dict[str, Any]]) -> list[str]:

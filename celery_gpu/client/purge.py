@@ -64,4 +64,8 @@ def purge_command(
         return
     with plainly(), _waiting(app, queues or (), exclude_queues or ()) as (admin, depths):
         stock(queues=[*(queues or app.amqp.queues), *depths], exclude_queues=exclude_queues, **options)
-        admin.purge(depths)  # on RabbitMQ, also what workers have put back
+        # Celery can't see projects' queues, nor on RabbitMQ what workers have put back.
+        unseen = sum(admin.depths(depths).values())
+        admin.purge(depths)
+        if unseen:
+            click.echo(f"Purged {unseen} message{'s' * (unseen != 1)} from the GPU lanes' other queues.")

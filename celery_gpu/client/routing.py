@@ -15,6 +15,7 @@ from kombu.serialization import dumps
 from ..compat.app import mix_in
 from ..core import headers
 from ..core.lanes import queue_name
+from ..core.projects import label_of
 from ..errors import ConfigurationError, GpuError, MessageTooLarge
 from ..models.model import find_model, models
 from ..units import format_size
@@ -193,8 +194,12 @@ class AMQP(amqp.AMQP):
             plugin = plugin_for(self.app)
             try:
                 lane = plugin.settings.lanes.get(given.get(headers.LANE))
-                if lane and (lane.max_depth or lane.max_wait) and _is_new_work(message):
-                    plugin.backpressure.admit(lane, given.get(headers.MODEL, ""))
+                project = label_of(given.get(headers.PROJECT))
+                limited = lane and (
+                    lane.max_depth or lane.max_wait or plugin.settings.projects.of(project).max_depth
+                )
+                if lane and limited and _is_new_work(message):
+                    plugin.backpressure.admit(lane, given.get(headers.MODEL, ""), project)
                 producer = for_sending(producer, plugin.settings)
                 if headers.ERRBACK not in given:  # which holds all of a message that was accepted
                     producer = _SizeCheck(producer, name, plugin.settings.max_message_size)

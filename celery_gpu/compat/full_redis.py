@@ -51,6 +51,11 @@ def let_work_through(app: Any) -> None:
         give_headroom(app.backend.client.connection_pool)
 
 
+def headroom() -> str:
+    """What goes before a script that sends a task."""
+    return HEADROOM * _is_worker
+
+
 def give_headroom(pool: Any) -> None:
     """In a worker or a runner, for a pool that holds results."""
     if _is_worker:
@@ -99,7 +104,7 @@ def _prelude(client: Any, commands: Sequence[_Command]) -> str:
     prelude: str = getattr(client.connection_pool, _PRELUDE, "")
     if not prelude or names & {"EVAL", "EVALSHA"}:
         return ""
-    return HEADROOM * _is_worker if names & {"LPUSH", "RPUSH"} else prelude
+    return headroom() if names & {"LPUSH", "RPUSH"} else prelude
 
 
 def _as_script(client: Any, prelude: str, commands: Sequence[_Command], send: Callable[..., Any]) -> Any:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
 from typing import Any
 
 from celery import states
@@ -14,8 +15,11 @@ from redis.backoff import ConstantBackoff
 from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
+from .full_redis import HEADROOM
 from .outages import always_be_patient
 
+STORE_RESULTS = HEADROOM.encode() + (resources.files(__package__) / "store_results.lua").read_bytes()
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)  # what Celery raises at a bad canvas
 _MAY_WAIT = "_result_may_wait"
 # ARGV: the value that was read, the new one, and the seconds it lasts (0 for ever).
 _SET_IF_UNCHANGED = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -103,6 +107,47 @@ def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) ->
         collect(task_id, backend.get_key_for_task(task_id), backend.encode(meta))
 
     backend.mark_as_done = mark_as_done
+
+
+def mark_revoked(backend: Any, requests: Sequence[tuple[Any, bool]], error: Exception) -> None:
+    """Each request comes with whether its result is stored. Celery's own would leave its chain pending."""
+    with _stored_together(backend) if is_plain_redis(backend) else contextlib.nullcontext(backend) as used:
+        for request, stores in requests:
+            if stores:
+                used.store_result(request.id, error, states.REVOKED, traceback=None, request=request)
+            with contextlib.suppress(*_MALFORMED):
+                if request.chord:
+                    used.on_chord_part_return(request, states.REVOKED, error)
+                if request.chain:
+                    used._fail_chain(request.chain, error, store_result=stores, state=states.REVOKED)
+
+
+@contextlib.contextmanager
+def _stored_together(backend: Any) -> Iterator[Any]:
+    """A stand-in whose writes are made at the end. Chords hear after that, since they may read them."""
+    stored: list[tuple[Any, ...]] = []
+    chord_parts: list[tuple[Any, ...]] = []
+    stand_in = object.__new__(type(backend))
+    vars(stand_in).update(
+        vars(backend),
+        store_result=lambda *given, traceback, request: stored.append((*given, traceback, request)),
+        on_chord_part_return=lambda *given: chord_parts.append(given),
+    )
+    yield stand_in
+    keys, values, encode = [], [], functools.cache(backend.encode_result)
+    for task_id, error, state, traceback, request in stored:
+        meta = backend._get_result_meta(encode(error, state), state, traceback, request)
+        keys.append(backend.get_key_for_task(task_id))
+        values.append(backend.encode(meta | {"task_id": task_id}))
+    try:
+        existing = backend.client.eval(STORE_RESULTS, len(keys), *keys, *values, int(backend.expires or 0))
+    except NoPermissionError:  # to run scripts
+        existing = range(len(stored))
+    for position in existing:
+        backend.store_result(*stored[position])
+    for part in chord_parts:
+        with contextlib.suppress(*_MALFORMED):
+            backend.on_chord_part_return(*part)
 
 
 def watch_reads(backend: Any, callback: Callable[[], None]) -> None:

@@ -72,7 +72,7 @@ def parse_lanes(value: object, what: str = "gpu_lanes") -> Lanes:
             raise ConfigurationError(f"{what} lists {name!r} twice. Remove one.")
         like = "realtime" if position == 0 else "batch" if position == len(value) - 1 else "interactive"
         defaults: dict[str, Any] = {"starve_after": _STARVE_AFTER.get(name, _STARVE_AFTER[like])}
-        lanes[name] = Lane(name, **defaults | _parse_options(options or {}, f"{what}[{name!r}]"))
+        lanes[name] = Lane(name, **defaults | parse_options(options or {}, _OPTIONS, f"{what}[{name!r}]"))
     return lanes
 
 
@@ -80,10 +80,10 @@ def _words(text: str) -> list[str]:
     return [word for word in text.split(",") if word.strip()]
 
 
-def _parse_options(options: object, what: str) -> dict[str, Any]:
+def parse_options(options: object, parsers: Mapping[str, Any], what: str) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise ConfigurationError(f"{what} is {options!r}. Give a mapping, such as {{'max_depth': 1000}}.")
     for key in options:
-        if key not in _OPTIONS:
-            raise ConfigurationError(f"{what} has no option {key!r}. {suggest(str(key), _OPTIONS)}")
-    return {key: _OPTIONS[key](v, f"{what}[{key!r}]") for key, v in options.items() if v is not None}
+        if key not in parsers:
+            raise ConfigurationError(f"{what} has no option {key!r}. {suggest(str(key), parsers)}")
+    return {key: parsers[key](v, f"{what}[{key!r}]") for key, v in options.items() if v is not None}

@@ -14,6 +14,7 @@ from celery import Celery
 from ..errors import ConfigurationError, suggest
 from ..units import MIB, Budget, parse_budget, parse_count, parse_duration, parse_size
 from .lanes import Lanes, parse_lanes
+from .projects import Projects, parse_projects
 
 # Kubernetes and Docker links define these for any service whose name starts with "celery-gpu".
 _SERVICE_LINK = re.compile(r"_(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))$")
@@ -74,6 +75,7 @@ class Settings:
     vram_budget: Budget | None = _setting(None, parse_budget)
     ram_budget: Budget | None = _setting(None, parse_budget)
     lanes: Lanes = _setting(parse_lanes("realtime,interactive,batch"), parse_lanes)
+    projects: Projects = _setting(Projects(), parse_projects)
     preload_imports: tuple[str, ...] = _setting((), _names)
     labels: tuple[str, ...] = _setting((), _labels)
     placement: str = _setting("spread", _placement)

@@ -4,19 +4,22 @@ import contextlib
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from amqp.exceptions import NotFound
 from celery import Celery
 
 from ...core import headers
+from ...core.projects import Projects, label_of
 from ...core.settings import Settings
-from ..base import Admin
+from ..base import Admin, Claim
 from ..dead_letter import DeadLetter
 from . import messages, names
 from .connection import Connection, Server
 from .peek import AmqpPeek
+from .removal import Removal
 
 _ANSWER_WITHIN = 1.0
 _ANSWERS_LAST = 0.05  # callers ask for one topic after another
@@ -24,7 +27,7 @@ _ANSWERS_LAST = 0.05  # callers ask for one topic after another
 
 class AmqpAdmin(Admin):
     def __init__(self, app: Celery, settings: Settings) -> None:
-        self._app, self._lanes = app, settings.lanes
+        self._app, self._lanes, self._projects = app, settings.lanes, settings.projects
         self._server = Server(app)
         self._link: Connection | None = None
         self.peek = AmqpPeek(self, self._using)
@@ -55,23 +58,53 @@ class AmqpAdmin(Admin):
             self._link.close()
         self._link = None
 
-    def _parts(self, queue: str) -> list[str]:
-        return [name for name in (queue, names.FRONT + queue) if name in self._queues]
+    def _parts(self, queues: Iterable[str]) -> list[str]:
+        """RabbitMQ's queues for these: their projects', and the fronts of all."""
+        wanted = set(queues)
+        return [name for name in self._queues if names.shared_queue(name) in wanted]
 
     def depths(self, queues: Iterable[str]) -> dict[str, int]:
+        found = self.project_depths(queues := list(queues))
+        return {queue: sum(found.get(queue, {}).values()) for queue in queues}
+
+    def project_depths(self, queues: Iterable[str]) -> dict[str, dict[str, int]]:
+        found = defaultdict[str, Counter[str]](Counter)
         with self._using() as link:
-            return {queue: sum(link.depth(part) or 0 for part in self._parts(queue)) for queue in queues}
+            for part in self._parts(queues):
+                if depth := link.depth(part):
+                    queue, label = names.split_project(names.lane_queue(part))
+                    found[queue][label] += depth
+        return dict(found)
+
+    def waits_as(self, project: str) -> str:
+        return names.waits_as(project, self._projects)
 
     def find_queues(self) -> set[str]:
         with self._using():
-            found = {queue for queue in map(names.lane_queue, self._queues) if self._lanes.split(queue)}
-        return {queue for queue, depth in self.depths(found).items() if depth}
+            found = {queue for queue in map(names.shared_queue, self._queues) if self._lanes.split(queue)}
+        return set(self.project_depths(found))
 
     def purge(self, queues: Iterable[str]) -> None:
         with self._using() as link:
-            for part in [part for queue in queues for part in self._parts(queue)]:
+            for part in self._parts(queues):
                 with contextlib.suppress(NotFound):
                     link.query_channel.queue_purge(part)
+
+    def _may_hold(self, label: str, projects: Collection[str]) -> bool:
+        """A project's messages may be from before gpu_projects named it, or from an older release."""
+        return not projects or label in ("", *projects, *(names.waits_as(p, Projects()) for p in projects))
+
+    def remove(
+        self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]
+    ) -> Generator[list[Claim]]:
+        with self._using() as link:
+            parts = sorted(set(map(names.lane_queue, self._parts(queues))))
+        parts = [part for part in parts if self._may_hold(names.split_project(part)[1], projects)]
+        return Removal(self._app, link, wanted).pages(parts)
+
+    def count(self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]) -> int:
+        found = (each for depths in self.project_depths(queues).values() for each in depths.items())
+        return self.delayed() + sum(depth for label, depth in found if self._may_hold(label, projects))
 
     def notices(self, topic: str) -> dict[str, Any]:
         with self._using() as link:
@@ -98,7 +131,7 @@ class AmqpAdmin(Admin):
         if self._letters is None:
             self._letters, self._reading = {}, link.channel()
             for raw in (
-                link.take(self._reading, names.DEAD, sys.maxsize)[0] if self._parts(names.DEAD) else ()
+                link.take(self._reading, names.DEAD, sys.maxsize)[0] if names.DEAD in self._queues else ()
             ):
                 if letter := messages.read_dead_letter(raw):
                     self._letters.setdefault(letter.id, []).append((letter, raw))
@@ -130,11 +163,13 @@ class AmqpAdmin(Admin):
         with self._using() as link:
             if not (same := self._take_letters(link).get(letter.id)):
                 return False
-            link.declare(letter.queue, names.arguments(self._app, letter.queue))
-            time.sleep(link.unsafe_for(letter.queue))
             message = messages.copy(_latest(same)[1], {names.COPY: messages.new_key()}, without=headers.MARKS)
-            link.confirm(link.publish(message, letter.queue))
-            link.tell({"ring": [letter.queue]})
+            project = label_of(messages.headers_of(message).get(headers.PROJECT))
+            queue = names.project_queue(letter.queue, project, self._projects)
+            link.declare(queue, names.arguments(self._app, queue))
+            time.sleep(link.unsafe_for(queue))
+            link.confirm(link.publish(message, queue))
+            link.tell({"ring": [queue]})
         return bool(self.discard([letter]))
 
     def discard(self, letters: Sequence[DeadLetter]) -> int:

@@ -11,10 +11,13 @@ from typing import Any
 
 from celery import Celery
 
+from ...core import headers
+from ...core.projects import label_of
 from ...core.settings import Settings
 from ...errors import BrokerUnavailable
 from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
+from ..turns import Meter, Turn, Turns
 from . import messages, names, revokes
 from .claims import Claims
 from .connection import Connection, Server
@@ -41,6 +44,10 @@ class AmqpConsumer(Consumer):
         self._peers = Peers(self._publisher, settings.lease)
         self._watch = Watch(settings.lanes, settings.lease)
         self._claims = Claims(settings, self._publisher, self._peers, self._watch, self._from_post)
+        self.meter = Meter(settings.projects)
+        # Below this class, a project's queue is a queue like any other. These are by the lane's queue.
+        self._parts: dict[str, dict[str, str]] = {}  # its projects' queues that may hold messages, by label
+        self._turns: dict[str, Turns] = {}
         self._lock = threading.RLock()
         self._tended = threading.Condition(self._lock)
         self._wait_from = 0.0
@@ -194,11 +201,21 @@ class AmqpConsumer(Consumer):
                     if time.monotonic() >= until:
                         unlock()
                         del self._loading[model]
-                depths = {queue: self._claims.depth(queue) for queue in self._watch.changes(link)}
+                changed = set(map(self._note_part, self._watch.changes(link)))
+                depths = {queue: self._depth(queue) for queue in changed}
                 news, self._peers.news = self._peers.news, {}
                 revoked, self._revokes = self._revokes, []
                 self._promised = math.inf
                 return Changes(depths, news, revoked)
+
+    def _note_part(self, name: str) -> str:
+        queue, label = names.split_project(name)
+        if label:
+            self._parts.setdefault(queue, {})[label] = name
+        return queue
+
+    def _depth(self, queue: str) -> int:
+        return sum(map(self._claims.depth, (queue, *self._parts.get(queue, {}).values())))
 
     def _check_lease(self) -> None:
         claims = self._claims
@@ -208,16 +225,46 @@ class AmqpConsumer(Consumer):
             claims.flush()
             raise LeaseLost("This worker was out of touch for longer than its lease (gpu_lease).")
 
-    def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
+    def claim(self, queue: str, limit: int, beside: Claim | None = None) -> tuple[list[Claim], int]:
         with self._using():
             self._check_lease()
-            claims, deadline = self._claims, time.monotonic() + _ANSWERS_WITHIN
-            claims.flush()
+            deadline = time.monotonic() + _ANSWERS_WITHIN
+            self._claims.flush()
+            if queue not in self._parts:
+                return self._claim_from(queue, limit, deadline), self._depth(queue)
+            first = beside.turn.project if beside and beside.turn else None
+            return self._claim_in_turn(queue, limit, deadline, first), self._depth(queue)
+
+    def _claim_from(self, queue: str, limit: int, deadline: float) -> list[Claim]:
+        claims, taken = self._claims, self._take(queue, limit, deadline)
+        while not taken and claims.has_more(queue) and self._wait_from < time.monotonic() < deadline:
             taken = self._take(queue, limit, deadline)
-            while not taken and claims.has_more(queue) and self._wait_from < time.monotonic() < deadline:
-                taken = self._take(queue, limit, deadline)
-            claims.put_back(taken[limit:])
-            return list(map(_claim, taken[:limit])), claims.depth(queue)
+        claims.put_back(taken[limit:])
+        return list(map(_claim, taken[:limit]))
+
+    def _claim_in_turn(self, queue: str, limit: int, deadline: float, first: str | None) -> list[Claim]:
+        """The project that has used least gives all that it can, since its tasks may share a batch."""
+        for (account, label), cost in self.meter.collect().items():
+            if account in self._turns:
+                self._turns[account].charge(label, cost)
+        turns, estimate = self._turns.setdefault(queue, Turns()), self.meter.estimate(queue)
+        parts = self._parts[queue]
+        waiting = {label: name for label, name in {"": queue, **parts}.items() if self._claims.has_more(name)}
+        self._parts[queue] = {label: name for label, name in waiting.items() if label}
+        found: list[Claim] = []
+        try:
+            while waiting and len(found) < limit:
+                label = first if first is not None and first in waiting else turns.next(waiting)
+                for claim in self._claim_from(waiting.pop(label), limit - len(found), deadline):
+                    claim.turn = Turn(queue, label, estimate)
+                    turns.charge(label, estimate)
+                    found.append(claim)
+        except BaseException:
+            self._claims.put_back([claim.receipt for claim in found])
+            raise
+        if not self._depth(queue):
+            del self._turns[queue]
+        return found
 
     def _take(self, queue: str, limit: int, deadline: float) -> list[Held]:
         """It waits for what is in doubt, since a claim that finds nothing can cost a model its turn."""
@@ -258,6 +305,8 @@ class AmqpConsumer(Consumer):
 
     def release(self, claims: Sequence[Claim], marks: Mapping[str, Any] | None = None) -> None:
         with self._lock:
+            for claim in claims:
+                self.charge(claim, 0.0)
             if marks is None:
                 self._claims.put_back(self._live(claims))
                 return
@@ -266,13 +315,19 @@ class AmqpConsumer(Consumer):
 
     def delay(self, claim: Claim, seconds: float) -> None:
         with self._lock:
+            self.charge(claim, 0.0)
             for held in self._live([claim]):
                 self._claims.delay(held, time.time() + seconds, messages.next_key(held.raw))
 
     def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
         with self._lock:
+            self.charge(claim, 0.0)
             for held in self._live([claim]):
-                self._claims.replace(held, messages.copy(held.raw, added), queue)
+                message = messages.copy(held.raw, added)
+                project = label_of(messages.headers_of(message).get(headers.PROJECT))
+                self._claims.replace(
+                    held, message, names.project_queue(queue, project, self._settings.projects)
+                )
 
     def dead_letter(self, claim: Claim, letter: DeadLetter) -> None:
         with self._lock:
@@ -326,4 +381,5 @@ class AmqpConsumer(Consumer):
 
 
 def _claim(held: Held) -> Claim:
-    return Claim(held.queue, messages.for_celery(held.raw, held.queue), held)
+    queue = names.shared_queue(held.queue)
+    return Claim(queue, messages.for_celery(held.raw, queue), held)

@@ -1,6 +1,10 @@
 """What the plugin keeps in RabbitMQ besides the lanes' queues."""
 
+import zlib
 from typing import Any
+
+from ...core.projects import Projects
+from .. import aside
 
 NEWS = "celery_gpu.news"  # a direct exchange, with these two routing keys
 TO_WORKERS, NEW_QUEUES = "workers", "queues"
@@ -16,6 +20,7 @@ LOADING = "celery_gpu.loading."
 FRONT = "celery_gpu.front."  # messages that were put back changed, and go before the rest of their queue
 DELAY = "celery_gpu.delay."  # and the milliseconds that it holds a message
 DELAYS = [16 * 4**power for power in range(12)]  # up to 18 hours
+BUCKETS = 32  # queues for the projects that gpu_projects doesn't name, for each lane and model
 
 # Headers, which tasks never see.
 COPY = "gpu_copy"  # its key, which differs for each message, unlike the task's id
@@ -28,6 +33,31 @@ KEPT: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": -1}
 
 def lane_queue(name: str) -> str:
     return name.removeprefix(FRONT)
+
+
+def waits_as(project: str, named: Projects) -> str:
+    return project if not project or project in named else f"#{zlib.crc32(project.encode()) % BUCKETS}"
+
+
+def project_queue(queue: str, project: str, named: Projects) -> str:
+    """`batch.@acme@sdxl` for `batch.sdxl`, unless that name would be too long."""
+    lane, _, model = queue.partition(".")
+    name = f"{lane}.@{waits_as(project, named)}@{model}"
+    return name if project and model and len(name.encode()) <= aside.LONGEST else queue
+
+
+def split_project(name: str) -> tuple[str, str]:
+    """The reverse: the lane's queue, and the label."""
+    lane, _, rest = name.partition(".")
+    if not rest.startswith("@"):
+        return name, ""
+    label, _, model = rest[1:].partition("@")
+    return f"{lane}.{model}", label
+
+
+def shared_queue(name: str) -> str:
+    """The lane's queue that any of RabbitMQ's is a part of."""
+    return split_project(lane_queue(name))[0]
 
 
 def expiration(seconds: float) -> str:
@@ -62,7 +92,7 @@ def arguments(app: Any, name: str) -> dict[str, Any]:
     if name in (DUE, DEAD):
         return KEPT
     # Celery's table of queues belongs to its own thread, so nothing is added to it here.
-    queues = app.amqp.queues
+    queues, name = app.amqp.queues, shared_queue(name)
     if name in queues:
         return dict(queues[name].queue_arguments or {})
     found = dict(queues.new_missing(name).queue_arguments or {})

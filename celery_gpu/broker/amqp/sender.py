@@ -8,8 +8,9 @@ from amqp.exceptions import PreconditionFailed, RecoverableConnectionError
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
-from ...core.lanes import Lanes
+from ...core.settings import Settings
 from ...errors import BrokerUnavailable, MessageTooLarge
+from ..contents import project_of
 from . import messages, names
 from .channels import Channels, QueueGone, channels_of
 
@@ -19,8 +20,8 @@ _CONFIRM_WITHIN = 60.0
 class Sender:
     """Stands in for a producer. Other tasks keep to the producer's own channel, and are untouched."""
 
-    def __init__(self, producer: Any, lanes: Lanes) -> None:
-        self._producer, self._lanes = producer, lanes
+    def __init__(self, producer: Any, settings: Settings) -> None:
+        self._producer, self._lanes, self._projects = producer, settings.lanes, settings.projects
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -56,6 +57,8 @@ class Sender:
         queue = options.get("routing_key") or ""
         ours = options.get("exchange") == "" and self._lanes.split(queue) and options.get("declare")
         if ours:
+            project = project_of(queue, options["headers"])
+            queue = options["routing_key"] = names.project_queue(queue, project, self._projects)
             channels.declare(queue, options.pop("declare")[0].queue_arguments or {})
             options["mandatory"] = True
             if seconds := channels.unsafe_for(queue):

@@ -3,7 +3,8 @@
 import base64
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,11 +12,13 @@ from celery import Celery
 
 from ...core import headers
 from ...core.settings import Settings
-from ..base import Admin
+from ..base import Admin, Claim
 from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter, read_letter
 from ..shapes import read_json
 from .connection import Connection, Server
+from .messages import with_turn
 from .peek import RedisPeek
+from .removal import Removal
 
 _PAGE = 200
 
@@ -24,7 +27,7 @@ class RedisAdmin(Admin):
     def __init__(self, app: Celery, settings: Settings) -> None:
         self.server = Server(app, settings.lanes)
         self._link: Connection | None = None
-        self.peek = RedisPeek(self, settings.lease)
+        self.peek = RedisPeek(self, settings.lease, settings.projects)
 
     @property
     def link(self) -> Connection:
@@ -51,11 +54,24 @@ class RedisAdmin(Admin):
         keys = [self.server.prefix + name for name in names]
         return dict(zip(names, link.script("depths", keys, *self.server.suffixes), strict=True))
 
+    def project_depths(self, queues: Iterable[str]) -> dict[str, dict[str, int]]:
+        found = defaultdict[str, Counter[str]](Counter)
+        filled = [queue for queue, depth in self.depths(queues).items() if depth]
+        for key, depths in self.link.waiting(filled).items():
+            found[self.server.without_priority(key.encode())].update(depths)
+        return dict(found)
+
     def purge(self, queues: Iterable[str]) -> None:
         for queue in queues:
-            self.link.call(
-                "UNLINK", *(self.server.prefix + queue + suffix for suffix in self.server.suffixes)
-            )
+            self.link.script("purge", self.server.lists(queue))
+
+    def remove(
+        self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]
+    ) -> Generator[list[Claim]]:
+        return Removal(self.link, wanted, keep=False).pages(queues, projects)
+
+    def count(self, queues: Sequence[str], projects: Collection[str], wanted: Callable[[Claim], bool]) -> int:
+        return sum(map(len, Removal(self.link, wanted, keep=True).pages(queues, projects)))
 
     def find_queues(self) -> set[str]:
         cursor, found = self.scan(b"0")
@@ -115,7 +131,10 @@ class RedisAdmin(Admin):
             envelope["headers"] = {
                 k: v for k, v in dict(envelope["headers"]).items() if k not in headers.MARKS
             }
-            message, priority = json.dumps(envelope).encode(), int(envelope["properties"]["priority"])
+            message, priority = (
+                json.dumps(with_turn(envelope)).encode(),
+                int(envelope["properties"]["priority"]),
+            )
         keys = self.dead_keys
         queue = self.server.prefix + self.server.channel._q_for_pri(letter.queue, min(max(priority, 0), 9))
         return bool(self.link.script("revive", [*keys, queue], letter.id, message))

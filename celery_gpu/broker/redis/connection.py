@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import json
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -13,6 +15,18 @@ from ...errors import BrokerUnavailable, ConfigurationError
 
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0, "socket_keepalive": True}
 _FAULTS = (redis.RedisError, OSError)
+_WITH_PROJECTS = (
+    "charge",
+    "claim",
+    "depths",
+    "purge",
+    "remove",
+    "revive",
+    "send",
+    "settle",
+    "unpark",
+    "waiting",
+)
 
 
 class Server:
@@ -62,6 +76,14 @@ class Server:
     def key(self, *parts: str) -> str:
         return self.prefix + ":".join(("celery_gpu", *parts))
 
+    def lists(self, queue: str) -> list[str]:
+        """Best priority first."""
+        return [self.prefix + queue + suffix for suffix in self.suffixes]
+
+    def list_of(self, key: str, project: str) -> str:
+        """Where a project's messages for one of those lists wait."""
+        return self.key("project", f"{project}@{key.removeprefix(self.prefix)}") if project else key
+
     def queue_of(self, key: bytes) -> str | None:
         """The lane's queue that a list belongs to."""
         name = self.without_priority(key)
@@ -70,6 +92,8 @@ class Server:
     def without_priority(self, key: bytes) -> str:
         """Only an exact suffix goes: `sep` is often ":", which also comes before a variant."""
         name = key.decode(errors="replace").removeprefix(self.prefix)
+        if name.startswith("celery_gpu:project:"):
+            name = name.partition("@")[2]
         return next((name.removesuffix(end) for end in self.suffixes if end and name.endswith(end)), name)
 
 
@@ -88,12 +112,18 @@ class Connection:
         return self.read()
 
     def script(self, name: str, keys: list[str], *args: Any) -> Any:
-        source, digest = _script(name)
+        source, digest = _script(name, self.server.prefix)
         self.send("EVALSHA", digest, len(keys), *keys, *args)
         try:
             return self.read(passing=redis.exceptions.NoScriptError)
         except redis.exceptions.NoScriptError:
             return self.call("EVAL", source, len(keys), *keys, *args)
+
+    def waiting(self, queues: Iterable[str]) -> dict[str, dict[str, int]]:
+        """For each of their lists that has messages: how many each project has, in the order of turns."""
+        keys = [key for queue in queues for key in self.server.lists(queue)]
+        found = zip(keys, json.loads(self.script("waiting", keys)), strict=True)
+        return {key: dict(projects) for key, projects in found if projects}
 
     def attempt(self, *command: Any) -> Any:
         """None if the server refuses the command, as managed servers do with many."""
@@ -141,11 +171,15 @@ def pack(command: tuple[Any, ...]) -> bytes:
     return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words]))
 
 
-def script_source(name: str) -> bytes:
-    return _script(name)[0]
+def script_source(name: str, prefix: str = "") -> bytes:
+    return _script(name, prefix)[0]
 
 
 @functools.cache
-def _script(name: str) -> tuple[bytes, str]:
-    source = (resources.files(__package__) / "scripts" / f"{name}.lua").read_bytes()
+def _script(name: str, prefix: str) -> tuple[bytes, str]:
+    folder = resources.files(__package__) / "scripts"
+    source = (folder / f"{name}.lua").read_bytes()
+    if name in _WITH_PROJECTS:
+        spelt = b"".join(b"\\%03d" % byte for byte in prefix.encode())
+        source = b"local prefix = '%b'\n%b%b" % (spelt, (folder / "projects.lua").read_bytes(), source)
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()

@@ -4,19 +4,16 @@ A worker's claims are one hash, under a name that only it uses, so no other work
 Celery's visibility timeout never sees them. One lease covers them all.
 """
 
-import base64
 import contextlib
+import itertools
 import json
 import logging
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from celery import Celery
-from kombu import Message
-from kombu.utils.json import object_hook
 
 from ...core import headers
 from ...core.settings import Settings
@@ -24,10 +21,11 @@ from ...errors import BrokerUnavailable
 from .. import aside
 from ..base import Changes, Claim, Consumer, LeaseLost
 from ..dead_letter import DeadLetter
-from ..shapes import read_json
+from ..turns import Meter, Turn
 from .admin import RedisAdmin, encode_letter
 from .connection import Connection
 from .leases import Leases, new_worker_id
+from .messages import read_message, with_turn
 from .watch import Watch
 
 logger = logging.getLogger(__name__)
@@ -36,8 +34,6 @@ _TOMBSTONE_SECONDS = 30 * 86400
 _LOAD_NOTICE_MS = 100  # long enough for a worker's notice to reach the others
 _SERIALS_PER_SWEEP = 1_000_000
 _WORKERS_PER_SWEEP = 8
-_decode = json.JSONDecoder().decode
-_decode_typed = json.JSONDecoder(object_hook=object_hook).decode
 
 
 class RedisConsumer(Consumer):
@@ -47,6 +43,7 @@ class RedisConsumer(Consumer):
         self._settings = settings
         self._admin = RedisAdmin(app, settings)
         self._worker, self._leases = new_worker_id(settings.lease), Leases(settings.lease)
+        self.meter = Meter(settings.projects)
         self._serial = 0
         self._held: set[bytes] = set()
         self._acks: list[bytes] = []
@@ -86,46 +83,40 @@ class RedisConsumer(Consumer):
         }
         return changes
 
-    def claim(self, queue: str, limit: int) -> tuple[list[Claim], int]:
+    def claim(self, queue: str, limit: int, beside: Claim | None = None) -> tuple[list[Claim], int]:
         if self._endings:
             self.flush()
+        if self.meter.owed:
+            self._pay()
         server = self._link.server
-        lists = [server.prefix + queue + suffix for suffix in server.suffixes]
+        lists, estimate = server.lists(queue), self.meter.estimate(queue)
         serial, self._serial = self._serial, self._serial + limit
         keys = [server.key("claims", self._worker), server.key("swept", self._worker), *lists]
-        reply = self._link.script("claim", keys, serial, limit, *self._acks)
+        first = beside.turn.project if beside and beside.turn else "@"
+        reply = self._link.script("claim", keys, serial, limit, estimate, first, *self._acks)
         if reply is None:
             raise self._start_afresh()
         self._acks.clear()
-        if len(reply) > 1 + len(lists):
+        depth, runs, *texts = reply
+        if texts:
             self._watch.expect_echo(queue)
-        sources = [key.encode() for key, count in zip(lists, reply[1:], strict=False) for _ in range(count)]
-        return [
-            self._hold(queue, b"%d %b" % (serial + offset, key), raw)
-            for offset, (key, raw) in enumerate(zip(sources, reply[1 + len(lists) :], strict=True))
-        ], reply[0]
+        claims: list[Claim] = []
+        for number, project, count in itertools.batched(runs, 3, strict=True):
+            key = lists[number].encode()
+            for at in range(len(claims), len(claims) + count):
+                claims.append(self._hold(queue, b"%d %b" % (serial + at, key), texts[at]))
+                if project is not None:
+                    claims[at].turn = Turn(lists[number], project.decode(), estimate)
+        return claims, depth
 
     def _hold(self, queue: str, receipt: bytes, raw: bytes) -> Claim:
         self._held.add(receipt)
-        try:
-            text = raw.decode()
-            envelope = _decode_typed(text) if '"__type__"' in text else _decode(text)
-            properties, body = envelope["properties"], envelope["body"]
-            if not isinstance(properties.get("delivery_info", {}), dict):
-                raise TypeError("its delivery_info is not a mapping")
-            if properties.get("body_encoding") == "base64":
-                body = base64.b64decode(body)
-            message = Message(
-                body,
-                content_type=envelope.get("content-type"),
-                content_encoding=envelope.get("content-encoding"),
-                delivery_info=properties.get("delivery_info"),
-                properties=properties,
-                headers=envelope.get("headers"),
-            )
-        except Exception:
-            message = _remains(raw)
-        return Claim(queue, message, (receipt, raw))
+        return Claim(queue, read_message(raw), (receipt, raw))
+
+    def _pay(self) -> None:
+        owed = self.meter.collect()
+        words = (word for (_, project), cost in owed.items() for word in (project, cost))
+        self._link.script("charge", [key for key, _ in owed], *words)
 
     def holds(self, claim: Claim) -> bool:
         return claim.receipt[0] in self._held
@@ -146,16 +137,19 @@ class RedisConsumer(Consumer):
     def release(self, claims: Sequence[Claim], marks: Mapping[str, Any] | None = None) -> None:
         for claim in reversed(claims):
             if self._end(claim):
+                self.charge(claim, 0.0)
                 text = _marked(claim, marks, redelivered=True) if marks is not None and claim.message else ""
                 self._endings.append(("release", claim.receipt[0], text, 0))
                 self._touched.add(claim.queue)
 
     def delay(self, claim: Claim, seconds: float) -> None:
         if self._end(claim):
+            self.charge(claim, 0.0)
             self._endings.append(("park", claim.receipt[0], "", seconds))
 
     def move(self, claim: Claim, queue: str, added: Mapping[str, Any]) -> None:
         if self._end(claim):
+            self.charge(claim, 0.0)
             receipt, prefix = claim.receipt[0], self._admin.server.prefix
             priority = receipt.partition(b" ")[2].decode().removeprefix(prefix + claim.queue)
             text = f"{prefix}{queue}{priority}\n{_marked(claim, added, routing_key=aside.home(queue))}"
@@ -169,6 +163,8 @@ class RedisConsumer(Consumer):
             self._endings.append(("bury", receipt, text, self._settings.dead_letter_ttl))
 
     def flush(self) -> None:
+        if self.meter.owed:
+            self._pay()
         if not (self._acks or self._endings):
             return
         claims = self._link.server.key("claims", self._worker)
@@ -285,15 +281,6 @@ class RedisConsumer(Consumer):
         self._admin.close()
 
 
-def _remains(raw: bytes) -> Any:
-    """While the error is being handled: a message that raises it, if its headers can say whom to tell."""
-    if not (envelope := read_json(raw, {"headers": dict})):
-        return None
-    message: Any = Message(headers=envelope["headers"])
-    message.errors = [sys.exc_info()]
-    return message
-
-
 def _marked(claim: Claim, marks: Mapping[str, Any], **delivery_info: Any) -> str:
     raw = claim.receipt[1]
     try:
@@ -301,7 +288,7 @@ def _marked(claim: Claim, marks: Mapping[str, Any], **delivery_info: Any) -> str
         envelope["headers"] = {**(envelope.get("headers") or {}), **marks}
         with contextlib.suppress(KeyError, AttributeError):  # in one that will be given up
             envelope["properties"].setdefault("delivery_info", {}).update(delivery_info)
-        return json.dumps(envelope)
+        return json.dumps(with_turn(envelope))
     except RecursionError:  # JSON can be too deep to write, though not to read. This form will be given up.
         texts = {name: value for name, value in claim.message.headers.items() if isinstance(value, str)}
         return json.dumps({"headers": texts, "original": raw.decode(errors="replace")})

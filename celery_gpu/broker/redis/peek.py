@@ -1,5 +1,6 @@
 """Looking into Redis in steps so short that workers and senders don't notice."""
 
+import heapq
 import json
 import math
 import re
@@ -7,9 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
+from operator import itemgetter
 from typing import Any, Protocol
 
 from ...core import headers
+from ...core.projects import Projects
 from ..dead_letter import DeadLetter, read_letter
 from ..peek import Peek, SearchTimeout, Waiting
 from .connection import Connection, Server
@@ -18,6 +22,11 @@ _STEP_BYTES = 2_000_000
 _MOST_IN_STEP = 4000
 _KEYS_IN_STEP = 1000
 _HEAD = 1000  # messages at the front of each list, which are searched first
+
+
+def step_after(count: int, size: int) -> int:
+    """How many messages to read next, after `count` of them took `size` bytes."""
+    return max(1, min(4 * count, _MOST_IN_STEP, _STEP_BYTES * count // (size + 1)))
 
 
 class _Keys(Protocol):
@@ -39,14 +48,9 @@ class _Keys(Protocol):
 class RedisPeek(Peek):
     sees_messages = True
 
-    def __init__(self, admin: _Keys, lease: float) -> None:
-        self._admin, self._lease = admin, lease
+    def __init__(self, admin: _Keys, lease: float, projects: Projects) -> None:
+        self._admin, self._lease, self._projects = admin, lease, projects
         self._searched, self._deadline = 0, math.inf
-
-    def _lists(self, queue: str) -> list[str]:
-        """Best priority first."""
-        server = self._admin.link.server
-        return [server.prefix + queue + suffix for suffix in server.suffixes]
 
     def _read(
         self, keys: list[str], first: int, last: int, task_id: str = ""
@@ -95,27 +99,40 @@ class RedisPeek(Peek):
             if read < count:
                 return
             self._searched += 0 if from_head else read
-            at, count = at + count, max(1, min(4 * count, _MOST_IN_STEP, _STEP_BYTES * read // (size + 1)))
+            at, count = at + count, step_after(count, size)
 
-    def _lengths(self, queues: Sequence[str]) -> dict[str, int]:
-        """Of the lists that hold messages."""
-        keys = [key for queue in queues for key in self._lists(queue)]
-        lengths = zip(keys, self._admin.link.script("depths", keys, ""), strict=True)
-        return {key: length for key, length in lengths if length}
+    def _ahead(self, found: Waiting, waiting: dict[str, dict[str, int]], key: str, project: str) -> Waiting:
+        """Counting better priorities, and other projects' turns as if all tasks took equally long."""
+        lists, own = self._admin.server.lists(found.queue), found.ahead or 0
+        ahead = sum(sum(waiting.get(better, {}).values()) for better in lists[: lists.index(key)])
+        rounds, is_earlier = own / self._projects.of(project).weight, True
+        for other, depth in waiting[key].items():
+            is_earlier &= other != project
+            turns = rounds * self._projects.of(other).weight
+            ahead += (
+                own if other == project else min(depth, int(turns) + 1 if is_earlier else math.ceil(turns))
+            )
+        return replace(found, ahead=ahead)
 
     def first(self, queues: Sequence[str], limit: int) -> dict[str, list[Waiting]]:
-        lengths = self._lengths(queues)
+        waiting, server = self._admin.link.waiting(queues), self._admin.server
         found: dict[str, list[Waiting]] = {queue: [] for queue in queues}
         for queue, own in found.items():
-            for key in self._lists(queue):
-                if key in lengths and len(own) < limit:
-                    for each in self._walk(key, from_head=limit - len(own)):
+            for key in server.lists(queue):
+                if key in waiting and (left := limit - len(own)):
+                    lines = (self._in_turn(key, project, left) for project in list(waiting[key])[:left])
+                    for _, each in islice(heapq.merge(*lines, key=itemgetter(0)), left):
                         own.append(replace(each, ahead=len(own)))
         return found
 
+    def _in_turn(self, key: str, project: str, limit: int) -> Iterator[tuple[float, Waiting]]:
+        for place, each in enumerate(self._walk(self._admin.server.list_of(key, project), from_head=limit)):
+            yield place / self._projects.of(project).weight, each
+
     def oldest(self, queues: Sequence[str]) -> dict[str, float]:
         found: dict[str, float] = {}
-        for head in self._heads([key for queue in queues for key in self._lists(queue)]):
+        waiting, list_of = self._admin.link.waiting(queues), self._admin.server.list_of
+        for head in self._heads([list_of(key, project) for key in waiting for project in waiting[key]]):
             if head.queued_at is not None:
                 found[head.queue] = min(head.queued_at, found.get(head.queue, math.inf))
         return found
@@ -134,16 +151,15 @@ class RedisPeek(Peek):
             self._deadline = math.inf
 
     def _queued(self, task_id: str, queues: Sequence[str]) -> Waiting | None:
-        lengths, spelt = self._lengths(queues), json.dumps(task_id)[1:]
-        deep = sorted((key for key in lengths if lengths[key] > _HEAD), key=lengths.__getitem__)
-        short = [key for key in lengths if lengths[key] <= _HEAD]
-        for keys, from_head in ((deep, _HEAD), (short + deep, 0)):
-            for key in keys:
-                for each in self._walk(key, spelt, from_head=from_head):
+        waiting, spelt = self._admin.link.waiting(queues), json.dumps(task_id)[1:]
+        lengths = {(key, project): depth for key in waiting for project, depth in waiting[key].items()}
+        deep = sorted((where for where in lengths if lengths[where] > _HEAD), key=lengths.__getitem__)
+        short = [where for where in lengths if lengths[where] <= _HEAD]
+        for places, from_head in ((deep, _HEAD), (short + deep, 0)):
+            for where in places:
+                for each in self._walk(self._admin.server.list_of(*where), spelt, from_head=from_head):
                     if each.id == task_id:
-                        lists = self._lists(each.queue)
-                        better = sum(lengths.get(other, 0) for other in lists[: lists.index(key)])
-                        return replace(each, ahead=better + (each.ahead or 0))
+                        return self._ahead(each, waiting, *where)
         return None
 
     def _scan(self, command: str, key: str, *options: Any) -> Iterator[tuple[bytes, bytes]]:

@@ -47,6 +47,7 @@ class Watch:
         listener = Connection(self._server)
         prefixes = [
             *(f"{self._server.prefix}{lane}." for lane in lanes),
+            self._server.key("project", ""),
             self._parked_key,
             self._revoked_key,
             self._notice_prefix,

@@ -10,6 +10,7 @@ from celery.exceptions import NotRegistered, WorkerLostError
 from kombu.serialization import prepare_accept_content
 
 from ...broker import Claim, aside
+from ...broker.contents import context_of
 from ...client.task import GpuTask
 from ...core import headers
 from ...core.lanes import queue_name
@@ -22,7 +23,7 @@ from ..core.job import Job
 from ..driver import Handlers
 from .connection import Connection
 from .events import Events
-from .failures import context_of, dead_letter, exception_info, fail, has_ended
+from .failures import dead_letter, exception_info, fail, has_ended
 from .loop import Loop
 from .reading import choices_for, decode
 from .request import GpuRequest, request_class
@@ -58,7 +59,8 @@ class Messages:
         }
 
     def _claim(self, question: instructions.Claim) -> tuple[list[Job], int | None]:
-        claims, depth = self._broker.claim(queue_name(*question.queue), question.limit)
+        beside = question.beside.claim if isinstance(question.beside, GpuRequest) else None
+        claims, depth = self._broker.claim(queue_name(*question.queue), question.limit, beside)
         key = question.queue
         if was_set_aside := key.model.startswith("~"):
             key = QueueKey(key.lane, aside.split(key.model)[1])

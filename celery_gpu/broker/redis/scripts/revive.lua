@@ -2,5 +2,5 @@
 -- KEYS: dead letters, their index, the queue's list. ARGV: id, message.
 if redis.call('HDEL', KEYS[1], ARGV[1]) == 0 then return 0 end
 redis.call('ZREM', KEYS[2], ARGV[1])
-redis.call('LPUSH', KEYS[3], ARGV[2])
+put('LPUSH', KEYS[3], ARGV[2])
 return 1

@@ -12,12 +12,12 @@ for i = 1, #ARGV, 4 do
     if text == '' then text = message end
     local at = string.format('%.6f', now + number + i / 4e6)  -- a microsecond apart, to keep their order
     if action == 'release' then
-      redis.call('RPUSH', key, text)
+      put('RPUSH', key, text)
     elseif action == 'keep' then
       redis.call('HSET', KEYS[1], receipt, text)
     elseif action == 'move' then
       local target, moved = string.match(text, '^([^\n]*)\n(.*)$')
-      redis.call('LPUSH', target, moved)
+      put('LPUSH', target, moved)
       redis.call('SADD', KEYS[5], target)
       redis.call('EXPIRE', KEYS[5], number)
     elseif action == 'park' then

@@ -8,7 +8,7 @@ for i = #due, 1, -1 do
   local split = string.find(due[i], '\n', 1, true)
   local key = string.sub(due[i], 1, split - 1)
   redis.call('ZREM', KEYS[1], due[i])
-  redis.call('RPUSH', key, string.sub(due[i], split + 1))
+  put('RPUSH', key, string.sub(due[i], split + 1))
   reply[#reply + 1] = key
 end
 local next_due = redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')[2]
