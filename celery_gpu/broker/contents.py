@@ -12,6 +12,8 @@ from ..core import headers
 from ..core.projects import label_of
 from .base import Claim
 
+_METHODS = frozenset(name for name in dir(Context) if callable(getattr(Context, name)))
+
 
 def project_of(queue: str, fields: Any) -> str:
     """Its label, if these headers are on their way to their model's queue. Celery reads any other queue."""
@@ -52,9 +54,7 @@ def context_of(claim: Claim) -> Any:
     ids = (message.headers.get("id"), fields.get("id"), message.properties.get("correlation_id"))
     fields["id"] = next(filter(is_id, ids), None)
     # A header must not hide one of the context's methods.
-    return Context(
-        {k: v for k, v in fields.items() if isinstance(k, str) and not callable(getattr(Context, k, 0))}
-    )
+    return Context({k: v for k, v in fields.items() if isinstance(k, str) and k not in _METHODS})
 
 
 def ids_in(chain: Any) -> Iterator[str]:

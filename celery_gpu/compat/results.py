@@ -134,11 +134,15 @@ def _stored_together(backend: Any) -> Iterator[Any]:
         on_chord_part_return=lambda *given: chord_parts.append(given),
     )
     yield stand_in
-    keys, values, encode = [], [], functools.cache(backend.encode_result)
+    keys, values, metas, extended = [], [], {}, backend.app.conf.result_extended
     for task_id, error, state, traceback, request in stored:
-        meta = backend._get_result_meta(encode(error, state), state, traceback, request)
+        alike = task_id if extended else f"{request.group} {request.parent_id}"
+        if alike not in metas:
+            metas[alike] = backend._get_result_meta(
+                backend.encode_result(error, state), state, traceback, request
+            )
         keys.append(backend.get_key_for_task(task_id))
-        values.append(backend.encode(meta | {"task_id": task_id}))
+        values.append(backend.encode(metas[alike] | {"task_id": task_id}))
     try:
         existing = backend.client.eval(STORE_RESULTS, len(keys), *keys, *values, int(backend.expires or 0))
     except NoPermissionError:  # to run scripts
