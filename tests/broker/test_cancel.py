@@ -46,6 +46,7 @@ def test_each_filter_removes_only_its_tasks_and_the_rest_keep_their_order(setup)
     assert not any("gpu_workers_lost" in claim.message.headers for claim in claims)
 
 
+@pytest.mark.slow
 def test_callers_chains_and_chords_are_released_and_running_tasks_go_on(start):
     setup = start("-Q", "batch,celery")
     do, ordinary = setup.tasks.do, setup.tasks.ordinary
@@ -80,6 +81,7 @@ def test_callers_chains_and_chords_are_released_and_running_tasks_go_on(start):
     assert sorted(entry["word"] for entry in notes("run")) == ["kept", "soon", "wait:go"]
 
 
+@pytest.mark.slow
 def test_the_command_asks_first_and_says_when_nothing_matches(setup, broker):
     for _ in range(3):
         setup.tasks.do.apply_async(project="acme")

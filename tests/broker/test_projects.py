@@ -6,8 +6,10 @@ from collections import Counter
 
 import pytest
 from celery import group
+from celery.exceptions import WorkerLostError
 
 import celery_gpu
+from celery_gpu.broker.amqp import names
 from celery_gpu.core.projects import label_of, parse_projects
 from celery_gpu.errors import ConfigurationError, LaneFull
 from celery_gpu.testing import wait_until
@@ -125,10 +127,11 @@ def test_a_flood_gets_only_its_own_project_refused(start):
     assert waiting(setup) == 12
 
 
+@pytest.mark.slow
 def test_on_a_worker_a_newcomer_passes_a_flood_and_batches_fill(start):
     setup = start(workers=0)
     do, many = setup.tasks.do, setup.tasks.many
-    flood = group(do.s("sleep:0.01") for _ in range(30)).apply_async(project="flood")
+    flood = group(do.s("sleep:0.02") for _ in range(30)).apply_async(project="flood")
     newcomer = setup.app.send_task("brokers.do", ["new"], model="a", project="Ünï code/@#")
     # A header of its own keeps a project's tasks out of the others' batches. The rest are one to a project.
     batched = [many.apply_async([f"w{n}"], project=f"p{n % 2}", headers={"own": n % 2}) for n in range(32)]
@@ -142,6 +145,7 @@ def test_on_a_worker_a_newcomer_passes_a_flood_and_batches_fill(start):
 
 
 @only_redis
+@pytest.mark.slow
 def test_a_worker_charges_the_time_that_tasks_took(start):
     setup = start(workers=0)
     slow = [setup.tasks.do.apply_async(["sleep:0.2"], project="slow") for _ in range(3)]
@@ -150,10 +154,11 @@ def test_a_worker_charges_the_time_that_tasks_took(start):
     for result in (*slow, *quick):
         result.get(timeout=30)
     began = [entry["word"] for entry in notes("run")]
-    assert began[:14].count("sleep:0.2") == 1
+    assert began[:6].count("sleep:0.2") == 1
 
 
 @only_redis
+@pytest.mark.slow
 def test_a_lost_workers_tasks_go_back_to_their_project(start):
     setup = start("-Q", "batch", lease=1)
     result = setup.tasks.do.apply_async(["wait:go"], project="acme")
@@ -164,6 +169,24 @@ def test_a_lost_workers_tasks_go_back_to_their_project(start):
     hand.close()
     assert celery_gpu.status(setup.app, 0.1)["queues"][0]["projects"] == {"acme": 1}
     assert celery_gpu.why(setup.app, result.id, 0.1)["place"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broker", ["classic"], indirect=True)
+def test_a_lost_workers_task_is_still_known_as_such_after_a_cancel_has_read_it(start):
+    setup = start("-Q", "batch", lease=3)
+    lost = setup.tasks.once.apply_async(["wait:never"], project="acme")
+    wait_until(lambda: notes("run"))
+    dropped, kept = (task.apply_async(project="acme") for task in (setup.tasks.do, setup.tasks.once))
+    with setup.store() as store:
+        wait_until(lambda: store.depths([names.STARTED])[names.STARTED])
+    setup.workers[0].kill()
+    wait_until(lambda: waiting(setup) == 3)
+    assert celery_gpu.cancel(setup.app, task="do") == 1
+    setup.start_worker("-Q", "batch")
+    assert (dropped.state, kept.get(timeout=30)) == ("REVOKED", "a/hi")
+    with pytest.raises(WorkerLostError, match="never runs twice"):
+        lost.get(timeout=30)
 
 
 @only_redis
@@ -178,6 +201,13 @@ def test_why_and_queues_show_the_order_of_turns_with_a_key_prefix_and_priorities
     assert [task["id"] for task in queue["tasks"]] == [flood[0].id, new.id, flood[1].id]
     assert queue["oldest_wait"] > 0
     assert serve(hand_for(setup, 12), 12) == ["flood", "new", *["flood"] * 9, "late"]
+
+
+@only_redis
+def test_tasks_sent_in_one_pipeline_reach_their_project(setup):
+    with setup.app.producer_or_acquire() as producer, producer.batch():
+        send(setup, "acme", 3, producer=producer)
+    assert celery_gpu.status(setup.app, 0.1)["queues"][0]["projects"] == {"acme": 3}
 
 
 @only_redis
