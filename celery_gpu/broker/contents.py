@@ -8,6 +8,7 @@ from uuid import UUID
 from celery.app.task import Context
 lazy from celery.worker import strategy
 
+from ..compat.arrays import passing
 from ..core import headers
 from ..core.projects import label_of
 from .base import Claim
@@ -32,7 +33,11 @@ def unchecked(message: Any) -> tuple[dict[str, Any], Any]:
     """In any of Celery's protocols."""
     if message.errors:
         raise message.errors[0][1]
-    payload = message.payload
+    passing.on = True
+    try:
+        payload = message.payload
+    finally:
+        passing.on = False
     if not isinstance(payload, dict):
         return message.headers, payload
     convert = strategy.hybrid_to_proto2 if "task" in message.headers else strategy.proto1_to_proto2  # type: ignore[attr-defined]

@@ -10,8 +10,8 @@ lazy import click
 
 from ..compat import app as app_classes
 from ..compat import canvas, commands, errbacks
+from ..compat.arrays import register_types
 from ..errors import ConfigurationError
-from .arrays import register_types
 from .declare import declare_own_tasks
 from .errbacks import divert
 from .plugin import FLAGS, Plugin, installed, real_app

@@ -15,7 +15,7 @@ from kombu.utils import json as typed_json
 from PIL import Image
 
 from celery_gpu import stream
-from celery_gpu.client.arrays import register_types
+from celery_gpu.compat.arrays import register_types
 
 from ..support import Together, dead_letters, get
 

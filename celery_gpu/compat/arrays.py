@@ -12,7 +12,7 @@ from typing import Any
 
 from kombu.utils import json as typed_json
 
-from ..compat.json_types import register
+from .json_types import register
 
 _TENSOR = "celery_gpu.tensor"
 _TENSOR_TYPES = {
