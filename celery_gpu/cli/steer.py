@@ -171,9 +171,15 @@ def _await(goal: Goal, answers: dict[str, Answer], before: dict[str, WorkerStatu
 
 
 def _is(model: str, name: str) -> bool:
-    """A model's name covers its variants. With `switch`, a variant's resident has its model's name."""
-    parts = [part.strip() for part in model.lower().split(":", 1)]
-    return name.lower() in (":".join(parts), parts[0]) or [name.lower().partition(":")[0]] == parts
+    """Whether `name` is `model` or a set with it. A name without a variant covers them all."""
+    wanted, found = (
+        (family.split("+"), variants.split(",")) for family, _, variants in map(_tidy, (model, name))
+    )
+    return set(wanted[0]) <= set(found[0]) and ("" in wanted[1] + found[1] or set(wanted[1]) <= set(found[1]))
+
+
+def _tidy(name: str) -> tuple[str, str, str]:
+    return re.sub(r"\s*([:+,])\s*", r"\1", name.strip().lower()).partition(":")
 
 
 def _count(status: WorkerStatus, model: str, *events: str) -> int:

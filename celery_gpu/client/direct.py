@@ -7,8 +7,8 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,8 @@ from ..hosting import Hosted, Placement, set_placement
 from ..ledger import Ledger, Reservation
 from ..ledger.nesting import enclosing, holding, on_this_thread
 from ..ledger.wait import Wait
-from ..models.model import GpuModel, find_model, get_model, resolve_model
+from ..models.model import GpuModel, get_model, resolve_model
+from ..models.sets import Several, combine, for_task
 from ..models.switching import Switcher
 from ..scheduling import give_way
 from .needs import Need, need_of
@@ -63,26 +64,46 @@ _changed = threading.Condition()  # guards all of this, and is never held throug
 _waits: dict[Wait, str] = {}  # and the model that each is for
 _contexts: set[str] = set()  # the devices on which this process has a CUDA context, which it keeps
 _watcher: threading.Thread | None = None
-_adopted = ""
-switcher: Switcher | None = None  # in the runner of a model with `switch`
+_adopted: dict[GpuModel[Any], Switcher] = {}  # a runner's own models
+_switching = threading.Lock()  # calls that run together are all for one variant
+_threaded = False
 
 
 def adopt(name: str, value: Any, *devices: Device) -> None:
-    """In a runner: calls reuse its model, and load any other beside it."""
-    global _adopted, switcher
-    _adopted, runner_devices[:], declared = name, devices, get_model(name)
-    _loaded[name] = _Loaded(declared, value)
-    switcher = Switcher(declared, value) if declared.switch else None
+    """In a runner: calls reuse its models, and load any other beside them."""
+    global _threaded
+    runner_devices[:], declared = devices, get_model(name)
+    _threaded = declared.concurrency > 1
+    for (part, member), each in zip(declared.parts(name).items(), _each_of(value), strict=True):
+        _loaded[part], _adopted[member] = _Loaded(member, each), Switcher(part, member, each)
     _contexts.update(device.uuid for device in devices if not isinstance(value, Hosted))
 
 
 def disown() -> bool:
-    """Forget the adopted model. Whether no other is loaded beside it."""
-    global _adopted, switcher
+    """Forget the adopted models. Whether no other is loaded beside them."""
     with _changed:
-        _loaded.pop(_adopted, None)
-        _adopted, switcher = "", None
+        while _adopted:
+            _loaded.pop(_adopted.popitem()[1].loaded_as, None)
         return not _loaded
+
+
+def for_queue(name: str, value: Any) -> Any:
+    """What a task from this model's queue gets of the runner's `value`, switched to its variant."""
+    if type(value) is not Several and not any(each.switch for each in _adopted):
+        return value
+    with _switching:
+        parts = get_model(name).parts(name)
+        for part, member in parts.items():
+            _adopted[member].select(part)
+    return _as_one([_adopted[member].value for member in parts.values()])
+
+
+def _each_of(value: Any) -> Sequence[Any]:
+    return value if type(value) is Several else [value]
+
+
+def _as_one(values: Sequence[Any]) -> Any:
+    return Several(values) if len(values) > 1 else values[0]
 
 
 def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -92,28 +113,38 @@ def invoke(task: GpuTask[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         request.update({name: given.get(name) for name in (headers.LANE, headers.MODEL, headers.PROJECT)})
     for field_name in headers.PLACEMENT:
         vars(request).setdefault(field_name, None)
-    name = (request.headers or {}).get(headers.MODEL) or task.gpu.model
-    if _adopted and ":" not in name and find_model(name) is find_model(_adopted):
-        name = _adopted
-    variant = ""
+    name = for_task(task.gpu.model, (request.headers or {}).get(headers.MODEL) or task.gpu.model)
+    parts = get_model(name).parts(name)
+    own = {member: part for part, member in parts.items() if _is_adopted(part, member)}
+    switches = [(_adopted[each], part) for each, part in own.items() if each.switch and ":" in part]
+    values = {member: _adopted[member].value for member in own}
     with ExitStack() as using:
-        if switcher and find_model(name) is (own := find_model(_adopted)):
-            # On threads, a switch would strike the other calls, so another variant is loaded beside it.
-            if name not in (_adopted, switcher.name) and own and own.concurrency == 1:
-                variant = name
-            name = _adopted if variant or name == switcher.name else name
-        loaded = using.enter_context(_using(name if name == _adopted else resolve_model(name), task))
-        with (
-            holding(loaded.reservations),
-            switcher.selected(variant) if switcher and variant else nullcontext(),
-        ):
-            result = task.call(loaded.value, args, kwargs)  # no name may keep the model past its unload
+        reservations: list[Reservation] = []
+        if others := {resolve_model(part): member for part, member in parts.items() if member not in own}:
+            loaded = using.enter_context(_using(others, task))
+            values |= zip(loaded.declared.members, _each_of(loaded.value), strict=True)
+            reservations = loaded.reservations
+        using.callback(values.clear)  # no name may keep a model past its unload
+        with holding(reservations), ExitStack() as selected:
+            for switcher, variant in switches:
+                selected.enter_context(switcher.selected(variant))
+            result = task.call(_as_one([values[member] for member in parts.values()]), args, kwargs)
         if isinstance(result, Generator):
-            result = switcher.stepping(variant, result) if switcher and variant else result
-            using.enter_context(on_this_thread(loaded.reservations))
+            for switcher, variant in switches:
+                result = switcher.stepping(variant, result)
+            using.enter_context(on_this_thread(reservations))
             result = _keeping(result, using.pop_all())
             next(result)
     return task.portable(result, request) if request.is_eager else result
+
+
+def _is_adopted(name: str, declared: GpuModel[Any]) -> bool:
+    if not (own := _adopted.get(declared)):
+        return False
+    if ":" not in name or name in (own.loaded_as, own.name):
+        return True
+    # On threads, a switch would strike the other calls, so another variant is loaded beside it.
+    return not _threaded if declared.switch else resolve_model(name) == own.loaded_as
 
 
 def _keeping(chunks: Generator[Any, Any, Any], using: ExitStack) -> Generator[Any, Any, Any]:
@@ -123,13 +154,15 @@ def _keeping(chunks: Generator[Any, Any, Any], using: ExitStack) -> Generator[An
 
 
 @contextmanager
-def _using(name: str, task: GpuTask[..., Any]) -> Iterator[_Loaded]:
-    declared, settings = get_model(name), settings_of(task.app)
+def _using(parts: dict[str, GpuModel[Any]], task: GpuTask[..., Any]) -> Iterator[_Loaded]:
+    """Several models are loaded together, under one reservation. It may give a set that has further ones."""
+    declared, settings = combine(*parts.values()), settings_of(task.app)
+    name = declared.joined(list(parts))
     rank = rank_of((task.request.headers or {}).get(headers.LANE) or task.gpu.lane, settings)
     key = (
         f"{name} {secrets.token_hex(6)}" if declared.is_bare else name
     )  # memory alone is never shared between calls
-    loaded, need = _acquire(key, name, rank, settings)
+    key, loaded, need = _acquire(key, name, declared, rank, settings)
     failed = True
     try:
         if need:
@@ -140,12 +173,12 @@ def _using(name: str, task: GpuTask[..., Any]) -> Iterator[_Loaded]:
         dead = failed and isinstance(loaded.value, Hosted) and _is_dead(loaded.value)
         with _changed:
             loaded.users, loaded.used_at = loaded.users - 1, time.monotonic()
-            loaded.wanted |= dead and key != _adopted
+            loaded.wanted |= dead
             if not loaded.users:
-                if loaded.wanted or loaded.loader or not declared.cache:
+                if loaded.wanted or loaded.loader or not loaded.declared.cache:
                     _unload(key, loaded)
                 else:
-                    loaded.mark(idle=not declared.pin)
+                    loaded.mark(idle=not loaded.declared.pin)
 
 
 def _is_dead(server: Hosted) -> bool:
@@ -153,29 +186,31 @@ def _is_dead(server: Hosted) -> bool:
     return health is not None and health.state == "dead"
 
 
-def _acquire(key: str, name: str, rank: int, settings: Settings) -> tuple[_Loaded, Need | None]:
-    """The model, counted as in use, and what it has reserved if this call has to load it."""
-    declared = get_model(name)
+def _acquire(
+    key: str, name: str, declared: GpuModel[Any], rank: int, settings: Settings
+) -> tuple[str, _Loaded, Need | None]:
+    """The model's key, the model counted as in use, and what it has reserved if this call has to load it."""
     need: Need | None = None
     wait: Wait | None = None
     try:
         while True:
-            if not need and key not in _loaded:  # an estimate can take seconds
+            if not need and _holder(key, declared) not in _loaded:  # an estimate can take seconds
                 need = need_of(declared, name.partition(":")[2], settings, _contexts)
             with _changed:
-                if loaded := _loaded.get(key):
-                    if loaded.declared is not declared:
+                if loaded := _loaded.get(held := _holder(key, declared)):
+                    if held == key and loaded.declared is not declared:
                         _unload(key, loaded)
-                    elif _join(key, loaded, rank):
-                        return loaded, None
+                    elif _join(held, loaded, rank):
+                        return held, loaded, None
                     else:
                         _changed.wait()
                     continue
                 if not need:
                     continue
+                _supersede(key, declared)
                 if not need.ledgers[0].device.is_gpu or declared.traits.remote:
                     made = _reserve_ram(need.ledgers[0], need.size, name) if need.size else []
-                    return _enter(key, declared, made, rank), need
+                    return key, _enter(key, declared, made, rank), need
                 if not wait or wait not in _waits:
                     ahead = (each.waiter.place.rank <= rank for each, other in _waits.items() if other == key)
                     if any(ahead) and not enclosing():  # another thread is in line for it
@@ -187,13 +222,30 @@ def _acquire(key: str, name: str, rank: int, settings: Settings) -> tuple[_Loade
                     )  # fmt: skip
                     _waits[wait] = key
                 if served := wait.poll():
-                    return _enter(key, declared, served, rank), need
+                    return key, _enter(key, declared, served, rank), need
                 if not any(_give_way(ledger, wait.waiter.id) for ledger in need.ledgers):
                     wait.warn()
                     _changed.wait(wait.pause)
     finally:
         if wait:
             _leave_line(wait)
+
+
+def _holder(key: str, declared: GpuModel[Any]) -> str:
+    """The key of a loaded set that has all of its models, or else its own."""
+    parts = declared.parts(key).items()
+    with _changed:
+        sets = (name for name, each in _loaded.items() if parts <= each.declared.parts(name).items())
+        return key if key in _loaded else next(sets, key)
+
+
+def _supersede(key: str, declared: GpuModel[Any]) -> None:
+    """A set replaces the copies of its models."""
+    for name, each in list(_loaded.items()):
+        if each.declared.parts(name).items() <= declared.parts(key).items():
+            each.wanted = True
+            if not each.users:
+                _unload(name, each)
 
 
 def _leaves(model: GpuModel[Any]) -> bool:

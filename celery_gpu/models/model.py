@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,11 +22,12 @@ type Variants = Iterable[str] | Callable[[], Iterable[str]]
 
 _NAME = re.compile(r"\w[\w./-]*")
 _VARIANT = re.compile(r"[^\s,\x00-\x1f](?:[^,\x00-\x1f]*[^\s,\x00-\x1f])?")
-_LONGEST_NAME = 100  # bytes; a lane, a model and a variant fit AMQP's 255 together
+LONGEST_NAME = 100  # bytes; a lane, a model and a variant fit AMQP's 255 together
 _RELIST_AFTER = 10.0
 _FALLBACK_AFTER = 5.0
 
 models: dict[str, GpuModel[Any]] = {}  # by lower-case name
+sets: dict[str, Callable[[], GpuModel[Any]]] = {}  # likewise; each looks up its models when it is called
 reloading = ContextVar("reloading", default=False)  # modules that may have been edited are being run again
 
 
@@ -66,6 +67,23 @@ class GpuModel[M]:
     def is_bare(self) -> bool:
         """It stands for the memory of a task that has no model."""
         return self.loader is no_model
+
+    @property
+    def members(self) -> tuple[GpuModel[Any], ...]:
+        """Itself, unless it is a set of models."""
+        return (self,)
+
+    def parts(self, name: str) -> dict[str, GpuModel[Any]]:
+        """Its members, each under the name that `name` gives it, with any variant."""
+        return {name: self}
+
+    def joined(self, parts: Sequence[str]) -> str:
+        """The reverse of `parts`."""
+        return parts[0]
+
+    def resident_name(self, name: str) -> str:
+        """With `switch`, one resident serves all variants."""
+        return self.joined([each.name if each.switch else part for part, each in self.parts(name).items()])
 
     def files_of(self, variant: str) -> str:
         return self.files.replace("{variant}", variant)
@@ -231,13 +249,25 @@ def _is_auto(value: object) -> bool:
 
 def find_model(name: str) -> GpuModel[Any] | None:
     """The model that `name`, with or without a variant, belongs to."""
-    return models.get(name.partition(":")[0].strip().lower())
+    with suppress(ConfigurationError):  # a set that can't be made
+        return _look_up(name)
+    return None
+
+
+def _look_up(name: str) -> GpuModel[Any] | None:
+    key = name.partition(":")[0].strip().lower()
+    return models.get(key) or (sets[key]() if (key := key.replace(" ", "")) in sets else None)
+
+
+def all_models() -> list[GpuModel[Any]]:
+    """With the sets that tasks have declared."""
+    return [*models.values(), *filter(None, map(find_model, list(sets)))]
 
 
 def known_names() -> list[str]:
     """Every model, and the variants that can be listed here."""
     names = []
-    for model in list(models.values()):
+    for model in all_models():
         names.append(model.name)
         if model.variants is not None and _can_list(model, ""):
             names += [f"{model.name}:{variant}" for variant in sorted(model.list_variants())]
@@ -245,18 +275,36 @@ def known_names() -> list[str]:
 
 
 def get_model(name: str) -> GpuModel[Any]:
-    if model := find_model(name):
+    if model := _look_up(name):
         return model
+    if len(names := name.partition(":")[0].split("+")) > 1:
+        listed = ", ".join(get_model(each).name for each in names)
+        raise UnknownModel(f"No task is declared with model=[{listed}], so no worker loads those together.")
     hint = suggest(name.partition(":")[0], (model.name for model in models.values()))
     raise UnknownModel(f"There is no model {name!r}. {hint} Is the module with its @gpu_model imported?")
 
 
+def name_of(given: object) -> str:
+    """Of a model, a name, or a list of those."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    names: list[Any] = [each.name if isinstance(each, GpuModel) else each for each in listed]
+    if not names or not all(isinstance(each, str) for each in names):
+        raise UnknownModel(f"model= is {given!r}. Give a function decorated with @gpu_model, or its name.")
+    if len(names) == 1:
+        return str(names[0])
+    families, _, variants = zip(*(each.partition(":") for each in names), strict=True)
+    return "+".join(map(str.strip, families)) + f":{','.join(variants)}" * any(variants)
+
+
 def resolve_model(given: object, *, sending: bool = False) -> str:
     """The exact name, "model" or "model:variant", of a model or of a name as someone typed it."""
-    if not isinstance(given, str | GpuModel):
-        raise UnknownModel(f"model= is {given!r}. Give a function decorated with @gpu_model, or its name.")
-    text = given if isinstance(given, str) else given.name
+    text = name_of(given)
     model, variant = get_model(text), text.partition(":")[2].strip()
+    if len(model.members) > 1:
+        name = model.joined([resolve_model(part, sending=sending) for part in model.parts(text)])
+        if len(name.partition(":")[2].encode()) > LONGEST_NAME:
+            raise UnknownModel(f"The variants in {name} come to over {LONGEST_NAME} bytes. Shorten them.")
+        return name
     if model.variants is None:
         if ":" in text:
             raise UnknownModel(f"The model {model.name!r} has no variants, so there is no {text!r}.")
@@ -304,8 +352,8 @@ def _check_variant(name: str) -> None:
 def _check_name(
     name: str, pattern: re.Pattern[str], advice: str, error: type[ConfigurationError] = ConfigurationError
 ) -> None:
-    if len(name.encode(errors="replace")) > _LONGEST_NAME or not pattern.fullmatch(name):
-        raise error(f"{name[:120]!r} can't be part of a queue name. {advice}, up to {_LONGEST_NAME} bytes.")
+    if len(name.encode(errors="replace")) > LONGEST_NAME or not pattern.fullmatch(name):
+        raise error(f"{name[:120]!r} can't be part of a queue name. {advice}, up to {LONGEST_NAME} bytes.")
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

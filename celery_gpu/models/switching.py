@@ -1,4 +1,4 @@
-"""One loaded model that serves all of its variants."""
+"""A runner's loaded model, which with `switch` serves all of its variants."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -8,14 +8,14 @@ from .model import GpuModel, resolve_model
 
 
 class Switcher:
-    def __init__(self, declared: GpuModel[Any], value: Any) -> None:
+    def __init__(self, loaded_as: str, declared: GpuModel[Any], value: Any) -> None:
         self.name = ""  # as it was last asked for; empty while the model's state is not known
-        self._declared, self._value = declared, value
+        self.loaded_as, self._declared, self.value = loaded_as, declared, value
 
     def select(self, name: str) -> None:
         if name != self.name and self._declared.switch:
             variant, self.name = resolve_model(name).partition(":")[2], ""
-            self._declared.switch(self._value, variant)
+            self._declared.switch(self.value, variant)
             self.name = name
 
     @contextmanager

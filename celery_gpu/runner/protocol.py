@@ -48,7 +48,8 @@ class LoadModel:
     name: str
     reservations: list[str]
     size: int
-    fd: int = -1  # of its copy in RAM, which travels beside the message
+    in_ram: tuple[bool, ...]  # for each model of a set, whether it has a copy
+    fds: tuple[int, ...] = ()  # of those copies; they travel beside the message
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Sized:
 class Keep:
     """Answered with Kept or NotKept."""
 
-    fd: int = -1  # to write to
+    fds: tuple[int, ...] = ()  # one, to write to
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ class Loaded:
     threaded: bool  # its calls run on threads, and are interrupted by message
     hosted: bool
     reusable: bool = False  # it may be asked to drop its model, and be given another
-    bad_copy: NotKept | None = None  # why it ran the loader, although it was given a copy
+    bad_copies: dict[int, NotKept] = field(default_factory=dict)  # by place in a set: why it ran the loader
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def read(
             return
         _save(value, counter := _Counter())
         send(Sized(counter.size, imports.common_imports() if imports.import_settings() == settings else []))
-        with open(wait().fd, "wb", buffering=1 << 20) as file:
+        with open(wait().fds[0], "wb", buffering=1 << 20) as file:
             _save(value, file)
     except EOFError, ConnectionError:
         raise

@@ -17,6 +17,7 @@ from ..client import direct
 from ..core.torch_memory import free_cached_memory, torch_memory
 from ..hosting import Hosted, Placement, set_placement
 from ..models.model import GpuModel, get_model
+from ..models.sets import Several
 from . import exits, imports, ram_copy, torch_settings
 from .calls import Executor
 from .channel import Channel
@@ -46,25 +47,20 @@ def host(
     new_executor: Callable[[Any], Executor], cleanup: ExitStack,
 ) -> Leftovers | None:  # fmt: skip
     """Returns what to check, if it ends by being told to drop the model."""
-    declared, device, learnt = get_model(order.name), boot.devices[0].target, list[str]()
     try:
         set_placement(Placement(boot.devices, order.size, boot.gpus, boot.settings))
-        restored = _load_from_ram(declared, order.fd, device) if order.fd >= 0 else None
-        if isinstance(restored, tuple):
-            (model, settings), bad_copy = restored, None
-        else:
-            (model, learnt), bad_copy = _load_plainly(order.name, device, cleanup), restored
+        model, learnt, settings, bad_copies = _load(order, boot.devices[0].target, cleanup)
         direct.adopt(order.name, model, *boot.devices)
     except BaseException as error:
         fail_load(channel, error)
         return None
     hosted = isinstance(model, Hosted)
-    threaded = hosted or declared.concurrency > 1
-    reusable = order.fd >= 0 and not (bad_copy or threaded)
+    threaded = hosted or get_model(order.name).concurrency > 1
+    reusable = all(order.in_ram) and not (bad_copies or threaded)
     used = psutil.Process().memory_info()
     host_memory = used.rss - getattr(used, "shared", 0)
     loaded = Loaded(
-        os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted, reusable, bad_copy
+        os.getpid(), host_memory, torch_memory(order.size), learnt, threaded, hosted, reusable, bad_copies
     )
     channel.send(loaded)
     channel.imports.tell()
@@ -88,6 +84,25 @@ def fail_load(channel: Channel, error: BaseException) -> None:
     channel.exit_if_forked()
     exits.send_telemetry()  # now, since the worker kills a runner whose load has failed
     channel.send(LoadFailed(Failure.of(error)))
+
+
+def _load(
+    order: LoadModel, device: str, cleanup: ExitStack
+) -> tuple[Any, list[str], dict[str, str], dict[int, NotKept]]:
+    """The model or the set, what loaders imported, PyTorch's earlier settings, and the useless copies."""
+    values, learnt, settings, bad_copies = [], [], dict[str, str](), dict[int, NotKept]()
+    fds, parts = iter(order.fds), get_model(order.name).parts(order.name)
+    for place, (name, declared) in enumerate(parts.items()):
+        restored = _load_from_ram(declared, next(fds), device) if order.in_ram[place] else None
+        if isinstance(restored, tuple):
+            value, settings = restored[0], restored[1] | settings
+        else:
+            value, imported = _load_plainly(name, device, cleanup)
+            learnt.append(imported)
+            bad_copies |= {place: restored} if restored else {}
+        values.append(value)
+    imported = learnt[-1] if learnt and all(learnt) else []  # each list has the earlier ones in it
+    return Several(values) if len(values) > 1 else values[0], imported, settings, bad_copies
 
 
 def _load_from_ram(declared: GpuModel[Any], fd: int, device: str) -> tuple[Any, dict[str, str]] | NotKept:

@@ -43,7 +43,10 @@ def worth(state: State, model: Model, device: Schedule, now: float) -> float:
 def protected(state: State, resident: Resident, rank: Rank, now: float) -> bool:
     """Whether it has queued work that comes before a newcomer of this rank."""
     device, model = resident.schedule, resident.model
-    queued = [state.rank(device, q, now) for q in model.queues if q.depth and device.takes(q)]
+    queues = model.queues
+    if model.guests and resident.phase == "loading":
+        queues = [q for q in queues if q.model is model]
+    queued = [state.rank(device, q, now) for q in queues if q.depth and device.takes(q)]
     if not queued or resident.phase == "evicting":
         return False
     moment = yields_at(min(queued), rank, resident.ready_at, state.load_time(model))
@@ -95,18 +98,23 @@ def make_room(
         size = reach
     evicting, victims, options = [], [], []
     for r in device.residents.values():
+        # A set replaces the copies of its models, except one whose task may be waiting for it.
+        replaced = r.model in model.guests and not r.waits
+        must_go = replaced or r.model.spec.exclusive
+        # It takes over their queues too, so only a higher lane's work comes first.
+        against = (rank[0] - 0.25, rank[1]) if replaced and not starving(rank) else rank
         if r.phase == "evicting":
             evicting.append(r)
+        elif r.model.guests and state.stands_in(r, model, now):
+            return None
         elif r.model.spec.pin:
             continue
         elif (r.waits and not (queue and may_preempt(state, r, queue, now))) or protected(
-            state, r, rank, now
+            state, r, against, now
         ):  # perhaps for this very load
-            if r.model.spec.exclusive:
+            if must_go:
                 return None
-        elif r.model.spec.exclusive or (
-            queue and not state.stalled(r, now) and may_abort(state, r, queue, now)
-        ):
+        elif must_go or (queue and not state.stalled(r, now) and may_abort(state, r, queue, now)):
             victims.append(r)
         else:
             options.append(r)

@@ -43,7 +43,8 @@ def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: fl
     name, where = queue.model.spec.name, _title(device)
     if device.closed:
         return f"{where} takes no work: {device.closed.rstrip('.')}."
-    if resident := device.residents.get(name):
+    sets = (r for r in device.residents.values() if state.stands_in(r, queue.model, now))
+    if resident := device.residents.get(name) or next(sets, None):
         if resident.phase in ("loading", "evicting"):
             return f"On {where}, {_doing(resident, now)}."
         if running := device.having("running"):

@@ -14,7 +14,8 @@ def summarize(state: State, now: float) -> dict[str, Any]:
 def forget(state: State, peer: str) -> None:
     for device in state.peers.pop(peer, ()):
         for resident in device.residents.values():
-            resident.model.copies.remove(resident)
+            for model in resident.copy_of:
+                model.copies.remove(resident)
 
 
 def learn(
@@ -39,7 +40,8 @@ def learn(
             if entry["lane"] in state.lane_index:
                 resident.queue = state.queue(QueueKey(entry["lane"], entry["model"]))
             device.residents[entry["model"]] = resident
-            model.copies.append(resident)
+            for each in resident.copy_of:
+                each.copies.append(resident)
             _first_guess(entry["load_time"], model.times.load, state.typical.load)
             _first_guess(entry["run_time"], model.times.run, state.typical.run)
 

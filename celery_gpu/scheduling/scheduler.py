@@ -106,6 +106,14 @@ class Scheduler:
         """The tasks of queues with this name run on `model`."""
         self._state.models[name] = self._state.models[model]
 
+    def host(self, host: str, guest: str) -> None:
+        """A resident of the set `host` also runs the tasks of `guest`."""
+        outer, inner = self._state.models[host], self._state.models[guest]
+        outer.guests.append(inner)
+        inner.hosts.append(outer)
+        outer.queues += [queue for queue in inner.queues if queue.model is inner]
+        inner.copies += [r for r in outer.copies if r.model is outer and inner in r.copy_of]
+
     def set_read_time(self, model: str, seconds: float) -> None:
         """What its next load takes on top of the usual, since it has no copy in RAM."""
         self._state.models[model].read_time, self._settled = seconds, False
@@ -144,6 +152,9 @@ class Scheduler:
             self._served(known, now)
         if depth > before:
             state.arrived(known.model, now)
+            for host in dict.fromkeys(r.model for r in known.model.copies) if known.model.hosts else ():
+                if host is not known.model:
+                    state.arrived(host, now)
             known.arrivals += depth - before
 
     def backdate(self, queue: QueueKey, seconds: float) -> None:
@@ -157,9 +168,7 @@ class Scheduler:
         schedule.residents[resident.name] = resident
         if not resident.takes_turns:
             state.schedules[schedule] = None
-        if not resident.fallback:
-            model.copies.append(resident)
-            state.preloads.pop(model, None)
+        self._recount(resident, [])
         if queue:
             self._take(resident, state.queue(queue), now)
         self._changed()
@@ -170,6 +179,7 @@ class Scheduler:
         if phase not in _NEXT[before]:
             raise ValueError(f"{resident.name} can't go from {before} to {phase}.")
         scheduled = schedule.residents.get(resident.name) is resident  # not once it has slept
+        counted = resident.copy_of
         schedule.busy, schedule.busy_at = state.busy(schedule, now), now
         if before == "loading" and phase == "idle":
             self._loaded(resident, now)
@@ -182,14 +192,13 @@ class Scheduler:
                     model.unclaimed_load_after = now + RETRY_PAUSE * min(model.aborts, 30)
             self._release(resident, now)
             resident.expected = None
-            if not resident.fallback:
-                model.copies.remove(resident)
         elif before == "evicting" and scheduled:
             del schedule.residents[resident.name]
             state.schedules.pop(schedule, None)
             if model.spec.pin and model.spec.preload and all(r.schedule.peer for r in model.copies):
                 state.preloads[model] = None
         resident.phase, resident.since, resident.waits = phase, now, False
+        self._recount(resident, counted)
         short = resident.expected is not None and resident.expected < SHORT_RUN
         if short and {before, phase} == {"idle", "running"} and not self._reported_running:
             self._settled = False
@@ -231,7 +240,8 @@ class Scheduler:
 
     def run_waits(self, resident: Resident, waits: bool) -> None:
         """Whether its task waits for something else, such as another task that needs this device."""
-        resident.waits, self._settled = waits, False
+        counted, resident.waits, self._settled = resident.copy_of, waits, False
+        self._recount(resident, counted)
 
     def run_dropped(self, resident: Resident, now: float) -> None:
         """The message that it held has gone back, or could not start."""
@@ -274,6 +284,9 @@ class Scheduler:
         lanes = self._state.lanes
         return is_hung(self._state, resident, since, lanes[min(lane, len(lanes) - 1)].starve_after, now)
 
+    def stands_in(self, resident: Resident, model: str, now: float) -> bool:
+        return self._state.stands_in(resident, self._state.models[model], now)
+
     def may_hold(self, device: str, queue: QueueKey, now: float) -> bool:
         """Whether a load that was decided elsewhere may claim a message."""
         return may_hold(self._state, self._state.devices[device], self._state.queue(queue), now)
@@ -304,7 +317,7 @@ class Scheduler:
                 return plan.decision(now)
             if best := next_run(state, schedule, load_plan, now):
                 self._chosen = (schedule, *best)
-                return Run(schedule.residents[best[0].model.spec.name], best[0].key)
+                return Run(_resident_for(schedule, best[0]), best[0].key)
             if isinstance(schedule, Device) and not plan and not schedule.closed:
                 quiet.append(schedule)
         for schedule in schedules:
@@ -329,6 +342,14 @@ class Scheduler:
         if resident.takes_turns:
             state.typical.load.add(took)
             state.load_pace.add(took / max(resident.size, 1))
+
+    def _recount(self, resident: Resident, before: list[Model]) -> None:
+        if (after := resident.copy_of) != before:
+            for model in before:
+                model.copies.remove(resident)
+            for model in after:
+                model.copies.append(resident)
+                self._state.preloads.pop(model, None)
 
     def _served(self, queue: Queue, now: float) -> None:
         waiting = self._state.waiting[queue.lane]
@@ -360,3 +381,11 @@ class Scheduler:
     def _changed(self) -> None:
         self._settled = False
         self.summary_version += 1
+
+
+def _resident_for(schedule: Schedule, queue: Queue) -> Resident:
+    """The one that holds its message; or else its own model's, or a set that has that."""
+    if not queue.model.hosts:
+        return schedule.residents[queue.model.spec.name]
+    idle = (r for r in schedule.having("idle") if r.held in (queue, None) and queue in r.model.queues)
+    return min(idle, key=lambda r: (r.held is None, r.model is not queue.model))

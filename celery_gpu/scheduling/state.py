@@ -44,8 +44,10 @@ class Model:
     spec: ModelSpec
     family: Times
     times: Times = field(default_factory=Times)
-    queues: list[Queue] = field(default_factory=list)
-    copies: list[Resident] = field(default_factory=list)  # on any worker, unless leaving
+    queues: list[Queue] = field(default_factory=list)  # with those of its guests
+    copies: list[Resident] = field(default_factory=list)  # on any worker, unless leaving; also loaded hosts
+    guests: list[Model] = field(default_factory=list)  # of a set: each model, or set, that it has all of
+    hosts: list[Model] = field(default_factory=list)  # the reverse
     wanted_at: float = -math.inf  # the latest arrival
     gap: Mean = field(default_factory=Mean)  # between arrivals
     read_time: float = 0.0
@@ -102,6 +104,13 @@ class Resident:
     @property
     def takes_turns(self) -> bool:
         return isinstance(self.schedule, Device)
+
+    @property
+    def copy_of(self) -> list[Model]:
+        """A set's guests don't count on a load that may never end, or on a task that may wait for theirs."""
+        if self.fallback or self.phase in ("evicting", "asleep", "gone"):
+            return []
+        return [self.model] if self.phase == "loading" or self.waits else [self.model, *self.model.guests]
 
     @property
     def held(self) -> Queue | None:
@@ -196,7 +205,8 @@ class State:
             lane, model = self.lane_index[key.lane], self.models[key.model]
             weight = LANE_WEIGHT ** (len(self.lanes) - 1 - lane)
             queue = self.queues[key] = Queue(key, lane, model, self.lanes[lane].starve_after, weight)
-            model.queues.append(queue)
+            for each in (model, *model.hosts):
+                each.queues.append(queue)
         return queue
 
     def least_size(self, lane: int) -> int:
@@ -215,7 +225,8 @@ class State:
         """Bring its arrival counts up to `now`, before adding to them."""
         fade = self.fade(model, now)
         for queue in model.queues:
-            queue.arrivals *= fade
+            if queue.model is model:
+                queue.arrivals *= fade
         if model.wanted_at > -math.inf:
             model.gap.add(now - model.wanted_at)
         model.wanted_at = now
@@ -272,6 +283,12 @@ class State:
         """Whether a load is so late that it must be waiting for something else than the device's link."""
         usual = max(resident.expected or 0.0, self.beat)
         return resident.phase == "loading" and self.reached(resident.since + STALLED * usual, now)
+
+    def stands_in(self, resident: Resident, model: Model, now: float) -> bool:
+        """Whether it is a set that runs `model`'s tasks, or soon will. A waiting task may wait for them."""
+        return model in resident.model.guests and not (
+            resident.phase == "evicting" or resident.waits or self.stalled(resident, now)
+        )
 
     # Order
 

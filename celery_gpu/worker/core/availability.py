@@ -39,8 +39,15 @@ class Availability:
             return f"its circuit breaker is open after {breaker.describe()}"
         if device in entry.refusals:
             return entry.refusals[device]
-        if device in self._catalog.devices_for(entry) and self._peers.has_max_copies(entry):
-            return f"its max_copies of {entry.model.max_copies} is reached"
+        for part in (
+            entry.parts if entry.model.max_copies and device in self._catalog.devices_for(entry) else ()
+        ):
+            here = (each.entry for each in self._residents.planned_on(device) if each.phase != "asleep")
+            if self._peers.has_max_copies(
+                part, sum(each in entry.guests and part in each.parts for each in here)
+            ):
+                whose = "its" if part is entry else f"{part.name}'s"
+                return f"{whose} max_copies of {part.model.max_copies} is reached"
         return entry.deferred or entry.awaits or entry.unread
 
     def obstacle(self, entry: ModelEntry, device: DeviceState) -> str:

@@ -35,6 +35,7 @@ class Catalog:
         self.measuring: dict[ModelEntry, None] = {}
         self.asked_for: dict[ModelEntry, None] = {}
         self.in_line: dict[str, None] = {}  # the names of those that the scheduler alone can't always load
+        self.sets_with_pins: dict[ModelEntry, None] = {}
         self.changes = 0
         self.version = 0  # grows when what this worker can offer has changed
         self.devices = devices
@@ -50,24 +51,38 @@ class Catalog:
         """None for a model that this worker doesn't have. Its tasks are left to one that does."""
         if name not in self._named and (model := self._setup.find_model(name)):
             served = any(self._setup.selection.serves(lane.name, name) for lane in self._setup.lanes)
-            if model.switch and name != model.name and (base := self.get(model.name)):
+            if (shared := model.resident_name(name)) != name and (base := self.get(shared)):
                 self._named[name] = base
                 base.names.append(name)
                 self._scheduler.alias(name, base.name)
                 return base
+            pin = model.pin and len(model.members) == 1
             entry = self.entries[name] = self._named[name] = ModelEntry(
-                name, model, model.vram, model.gpus or 1, model.concurrency, model.pin, preload=False
+                name, model, model.vram, model.gpus or 1, model.concurrency, pin, preload=False, wants_pin=pin
             )
+            entry.parts = [entry]
             entry.preload = model.preload and served and not entry.is_family
             self.version += 1
             if entry.is_family:
                 self.change(entry, found=Found(error=missing_variant(model)), found_at=math.inf)
             else:
                 self._look_up(entry, hold=True)
+                if len(model.members) > 1:
+                    self._combine(entry)
                 known = self.known(entry)
                 if entry.takes_turns:
                     self._scheduler.recall(name, known.load, max(known.runs.values(), default=0))
         return self._named.get(name)
+
+    def _combine(self, entry: ModelEntry) -> None:
+        entry.parts = [each for part in entry.model.parts(entry.name) if (each := self.get(part))]
+        for other in dict.fromkeys(each for part in entry.parts for each in (part, *part.hosts)):
+            for host, guest in ((entry, other), (other, entry)):
+                if set(guest.parts) <= set(host.parts):
+                    host.guests.append(guest)
+                    guest.hosts.append(host)
+                    self._scheduler.host(host.name, guest.name)
+        self.change(entry)
 
     def of(self, key: QueueKey) -> ModelEntry | None:
         """The model that runs a queue's tasks. With `switch`, that is one for all of its variants."""
@@ -87,6 +102,8 @@ class Catalog:
         _list(self.measuring, entry, entry.measuring)
         _list(self.asked_for, entry, entry.asked_for)
         _list(self.in_line, entry.name, not entry.takes_turns or entry.model.cpu_fallback is not None)
+        for each in (entry, *(entry.hosts if "wants_pin" in changes else ())):
+            _list(self.sets_with_pins, each, each.guests and any(part.wants_pin for part in each.parts))
         self._scheduler.declare(entry.spec)
         self.touch(entry)
 

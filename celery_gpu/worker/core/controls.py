@@ -11,6 +11,7 @@ from .entry import ModelEntry
 from .instructions import SetBudget
 from .line import Line
 from .outbox import Outbox
+from .pins import Pins
 from .queues import Queues
 from .ram import RamCopies
 from .readings import Readings
@@ -25,10 +26,11 @@ class Controls:
     def __init__(
         self, out: Outbox, scheduler: Scheduler, catalog: Catalog, queues: Queues, residents: Residents,
         readings: Readings, availability: Availability, calls: Calls, line: Line, ram: RamCopies,
+        pins: Pins,
     ) -> None:  # fmt: skip
         self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
         self._residents, self._readings, self._availability = residents, readings, availability
-        self._calls, self._line, self._ram = calls, line, ram
+        self._calls, self._line, self._ram, self._pins = calls, line, ram, pins
         self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
         self._told_to_drain = False
         self.outdated = ""  # why it has drained itself, in full sentences
@@ -40,7 +42,7 @@ class Controls:
             raise ConfigurationError(f"{entry.name} is not cached, so it is only loaded for a task.")
         if self._queues.drained:
             raise ConfigurationError(self.outdated or "The worker is drained. Resume it first.")
-        if staying := [each for each in self._residents.of(entry) if each.staying and not each.fallback]:
+        if staying := [each for each in self._residents.holding(entry) if each.staying and not each.fallback]:
             _keep(staying, _UNLOADED)
             return f"{entry.name} is {'loaded' if staying[0].ready else 'loading'} already"
         if reason := self._catalog.refusal(entry) or self._obstacle(entry):
@@ -51,14 +53,16 @@ class Controls:
     def unload(self, model: str) -> str:
         entry = self._entry(model)
         variants = self._catalog.variants(entry)
-        for each in variants:
-            if each.pin:
-                raise ConfigurationError(f"{each.name} is pinned. Unpin it first.")
-        had_copy = any(each in self._ram.copies for each in variants)
+        residents = [it for each in variants for it in self._residents.holding(each)]
+        for each in (*variants, *(it for held in residents for it in (held.entry, *held.entry.parts))):
+            if each.wants_pin:
+                shared = "" if each in variants else f", and shares a runner with {entry.name}"
+                raise ConfigurationError(f"{each.name} is pinned{shared}. Unpin it first.")
+        had_copy = any(part in self._ram.copies for each in variants for part in each.parts)
         for each in variants:
             self._catalog.change(each, asked_for=False, preload=False)
             self._ram.forget(each)
-        busy = self._retire([it for each in variants for it in self._residents.of(each)], _UNLOADED)
+        busy = self._retire(residents, _UNLOADED)
         if busy is None:
             return f"{entry.name} is not loaded" + ", and its copy in RAM is dropped" * had_copy
         wanted = any(self._queues.available(key) for each in variants for key in self._queues.of(each.name))
@@ -121,8 +125,9 @@ class Controls:
         self._queues.drain(False)
         _keep(list(self._residents), _DRAINING)
         while self._before_drain:
-            if (entry := self._before_drain.pop()).pin:
-                self._catalog.change(entry, asked_for=True)
+            entry = self._before_drain.pop()
+            for each in [entry] if entry.wants_pin else [part for part in entry.parts if part.wants_pin]:
+                self._catalog.change(each, asked_for=True)
         return "taking work again"
 
     def budget(self, size: str, device: str = "") -> str:
@@ -156,9 +161,8 @@ class Controls:
         """What no eviction would clear."""
 
         def on(device: DeviceState) -> str:
-            pinned = [
-                each for each in self._residents.on(device) if each.entry.pin and each.phase != "evicting"
-            ]
+            here = (each for each in self._residents.on(device) if each.entry not in entry.guests)
+            pinned = [each for each in here if each.entry.pin and each.phase != "evicting"]
             left = device.budget - sum(each.reserved for each in pinned)
             if pinned and (size := entry.size_on(device)) > left:
                 names = ", ".join(each.name for each in pinned)
@@ -184,11 +188,8 @@ class Controls:
 
     def _set_pin(self, model: str, pin: bool) -> str:
         entry = self._entry(model)
-        was_pinned = entry.pin
-        self._catalog.change(entry, pin=pin)
-        for resident in self._residents.of(entry):
-            if resident.phase != "evicting" and not resident.fallback:
-                self._residents.note(resident, pinned=pin, evictable=not pin)
+        was_pinned = entry.wants_pin
+        self._pins.set(entry, pin)
         return f"{entry.name} is {'pinned' if pin else 'no longer pinned' if was_pinned else 'not pinned'}"
 
 

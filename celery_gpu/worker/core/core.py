@@ -23,6 +23,7 @@ from .loads import Loads
 from .outbox import Outbox
 from .peaks import Peaks
 from .peers import Peers
+from .pins import Pins
 from .queues import Queues
 from .ram import RamCopies
 from .readings import Readings
@@ -92,11 +93,13 @@ class Core:
             peaks, recovery, calls, self._failures, loads, shortages,
         )  # fmt: skip
         self._line = line = Line(
-            out, setup.alone, catalog, queues, residents, readings, peers, availability, fallback, loads
-        )
+            out, setup.alone, scheduler, catalog, queues, residents, readings, peers, availability, fallback,
+            loads,
+        )  # fmt: skip
+        self._pins = pins = Pins(out, catalog, queues, residents)
         self._waiters = Waiters(out, scheduler, queues, residents, evictions, self.runs)
         self.controls = Controls(
-            out, scheduler, catalog, queues, residents, readings, availability, calls, line, ram
+            out, scheduler, catalog, queues, residents, readings, availability, calls, line, ram, pins
         )
         for name in setup.names:
             if (entry := catalog.get(name)) and entry.preload:
@@ -198,11 +201,12 @@ class Core:
 
     def _tidy(self) -> None:
         """What follows from the state itself, whichever event led to it."""
+        self._pins.poll()
         for device in self._readings.take_fresh():
             self.catalog.follow(device)
             self._waiters.give_way(device)
             for resident in (each for each in self.residents.on(device) if each.ready):
-                if not resident.claimed and (reason := self.peers.pass_on(resident)):
+                if not resident.claimed and (reason := self._reason_to_leave(resident)):
                     self._calls.retire(resident, reason)
                 elif resident.phase == "idle" and resident.claimed:
                     if self.availability.closed(device)[0] and not self.residents.quiet_start([device]):
@@ -216,6 +220,15 @@ class Core:
         self._evictions.resume()
         self.loads.start_waiting()
         self.availability.tell_scheduler()
+
+    def _reason_to_leave(self, resident: Resident) -> str:
+        """A set that came through the ledger's line may have been loaded beside one of its models."""
+        if resident.entry.hosts and not (resident.retiring or resident.waits or resident.calls):
+            for each in self.residents.on(resident.device):
+                has_it = resident.entry in each.entry.guests and each.devices == resident.devices
+                if has_it and each.ready and not (each.retiring or each.waits or resident.exclusive):
+                    return f"{each.name} runs its tasks now"
+        return self.peers.pass_on(resident) or self._pins.in_the_way(resident)
 
     def _work(self) -> float:
         """Stops at the first instruction, since its answer changes what is best. Returns when to go on."""

@@ -44,6 +44,10 @@ class ModelEntry:
     pin: bool
     preload: bool
     names: list[str] = field(default_factory=list)  # of the variants that it serves through `switch`
+    parts: list[ModelEntry] = field(default_factory=list, repr=False)  # a set's models, or else itself
+    hosts: list[ModelEntry] = field(default_factory=list, repr=False)  # the sets that have all of those
+    guests: list[ModelEntry] = field(default_factory=list, repr=False)  # the reverse
+    wants_pin: bool = False  # `pin` differs while a set holds the pin of one of its models
     stated: int = 0  # declared or estimated, like `size`
     least: int = 0  # that, or what its load alone has taken
     learned: int = 0  # what its tasks have needed. It gets as much of this as its devices can give
@@ -74,9 +78,9 @@ class ModelEntry:
 
     @property
     def slow_to_look_up(self) -> bool:
-        model = self.model
-        return bool(
+        return any(
             (model.takes_variant and callable(model.variants)) or model.files or model.traits.estimate
+            for model in self.model.members
         )
 
     @property

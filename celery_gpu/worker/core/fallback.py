@@ -46,7 +46,7 @@ class Fallback:
 
     def _gpu_is_sooner(self, entry: ModelEntry, cpu: DeviceState, overdue: float) -> bool:
         gpus = [each for each in self._catalog.scheduled if not self._availability.obstacle(entry, each)]
-        copies = self._residents.of(entry)
+        copies = self._residents.holding(entry)
         if not gpus:
             return False
         if any(each.phase == "loading" and each.claimed and not each.fallback for each in copies):
@@ -61,7 +61,7 @@ class Fallback:
             return False  # whatever was guessed has proved wrong
         for gpu in gpus:
             here = self._residents.on(gpu)
-            loaded = any(each.entry is entry for each in here)
+            loaded = any(each in copies for each in here)
             reach = gpu.usage.room + sum(each.reserved for each in here if not each.entry.pin)
             if not loaded and reach < entry.size_on(gpu):
                 continue  # others hold it, for who knows how long

@@ -120,7 +120,7 @@ class StartLoad(Instruction):
     resident: Resident
     exact_name: str
     sleeper: Resident | None  # whose runner it takes over
-    copy: RamCopy | None
+    copies: Sequence[RamCopy | None]  # one for each model of a set
 
 
 class Withdrawn(Exception):

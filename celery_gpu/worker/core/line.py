@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from ...ledger import WaiterRecord
-from ...scheduling import QueueKey
+from ...scheduling import QueueKey, Scheduler
 from .availability import Availability
 from .catalog import Catalog
 from .device import DeviceState
@@ -36,14 +36,16 @@ class Waiting:
 
 class Line:
     def __init__(
-        self, out: Outbox, alone: bool, catalog: Catalog, queues: Queues, residents: Residents,
-        readings: Readings, peers: Peers, availability: Availability, fallback: Fallback, loads: Loads,
+        self, out: Outbox, alone: bool, scheduler: Scheduler, catalog: Catalog, queues: Queues,
+        residents: Residents, readings: Readings, peers: Peers, availability: Availability,
+        fallback: Fallback, loads: Loads,
     ) -> None:  # fmt: skip
         self.waits: dict[tuple[ModelEntry, bool], Waiting] = {}  # by model, and whether for a CPU fallback
         self.due_at = 0.0
         self._out, self._alone, self._catalog, self._queues = out, alone, catalog, queues
         self._residents, self._readings, self._peers = residents, readings, peers
         self._availability, self._fallback, self._loads = availability, fallback, loads
+        self._scheduler = scheduler
         self._seen: object = None
 
     def poll(self) -> None:
@@ -107,7 +109,7 @@ class Line:
             if may_wait and (entry, False) not in wanted and self._needs_copy(entry, key):
                 wanted[entry, False] = key
         for entry in list(catalog.asked_for):
-            copies = [each for each in self._residents.of(entry) if not each.fallback]
+            copies = [each for each in self._residents.holding(entry) if not each.fallback]
             if any(each.staying for each in copies):
                 if entry.takes_turns or not entry.always_loaded:
                     catalog.change(entry, asked_for=False)
@@ -117,7 +119,12 @@ class Line:
 
     def _needs_copy(self, entry: ModelEntry, key: QueueKey) -> bool:
         model = entry.model
-        mine = [each for each in self._residents.of(entry) if each.phase != "asleep" and not each.fallback]
+        mine = [
+            each
+            for each in self._residents.holding(entry)
+            if each.phase != "asleep" and not each.fallback
+            if each.entry is entry or self._scheduler.stands_in(each, entry.name, self._out.now)
+        ]
         if mine and (entry.takes_turns or model.traits.remote or not all(each.ready for each in mine)):
             return False
         holders = len(mine) + self._peers.holders(key)

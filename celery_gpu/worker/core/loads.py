@@ -142,7 +142,7 @@ class Loads:
         """Find a runner to take over. False if there is none yet, but one is dropping its model."""
         here = self._residents.on(resident.device)
         taken = {each.sleeper for each in self._residents.having("loading") if each is not resident}
-        reuses = self._ram.of(resident.entry) and not resident.exclusive
+        reuses = all(self._ram.for_load(resident)) and not resident.exclusive
         fitting = (
             each
             for each in here
@@ -198,13 +198,16 @@ class Loads:
         def timed_out() -> None:
             self._failures.raised(resident, Failure.of(resident.entry.too_slow()))
 
-        model, copy = resident.entry.model, self._ram.of(resident.entry)
+        entry, model, copies = resident.entry, resident.entry.model, self._ram.for_load(resident)
         sleeper = self._take_over(resident)
         resident.has_runner, resident.sleeper = True, None
         resident.foreign_at_load = resident.shares[resident.device].foreign_before
-        if copy:
+        for copy in filter(None, copies):
             copy.used = True
-        self._out.give(StartLoad(resident, resident.entry.found.exact_name or resident.name, sleeper, copy))
+        if entry.guests and all(copies):  # no loader will show what it imports
+            lists = [self._catalog.measurements.imports(each.name) for each in model.members]
+            self._out.give(LearnImports(model.name, [name for each in lists for name in each if all(lists)]))
+        self._out.give(StartLoad(resident, entry.found.exact_name or entry.name, sleeper, copies))
         if model.load_timeout:
             resident.timer = self._out.later(model.load_timeout, timed_out)
         if resident.exclusive:
@@ -226,8 +229,8 @@ class Loads:
         resident.timer.cancel()
         resident.pid, resident.threaded, resident.hosted = news.pid, news.threaded, news.hosted
         resident.reusable = news.reusable and resident.takes_turns and not resident.device.device.one_process
-        if news.bad_copy:
-            self._ram.do_without(entry, news.bad_copy)
+        for place, why in news.bad_copies.items():
+            self._ram.do_without(entry.parts[place], why)
         self._residents.note(resident, pid=news.pid)
         for device in resident.devices:
             device.runner_memory = max(device.runner_memory, news.host_memory)
@@ -235,9 +238,8 @@ class Loads:
                 catalog.worked(entry, device)
         if entry.starts_alone:
             catalog.change(entry, starts_alone=False)
-        if not (
-            entry.model.is_bare or self._ram.of(entry)
-        ):  # its imports come with its task, and are not seen here
+        # A task without a model imports for itself, and a reader has told what a copy in RAM needs.
+        if not (entry.model.is_bare or all(self._ram.for_load(resident))):
             catalog.measurements.set_imports(entry.model.name, news.imports)
             out.give(LearnImports(entry.model.name, news.imports))
         catalog.refresh(entry)

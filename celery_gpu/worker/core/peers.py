@@ -104,7 +104,7 @@ class Peers:
         assert entry
         if any(each.pause >= LONGEST_PAUSE for each in entry.breakers.values()):
             # Whoever could have tried has had time to.
-            return bool(self.holders(key)) or any(each.staying for each in self._residents.of(entry))
+            return bool(self.holders(key)) or any(each.staying for each in self._residents.holding(entry))
         return self._could_load(entry) or self.able(key) > 0
 
     def able(self, key: QueueKey) -> int:
@@ -139,7 +139,7 @@ class Peers:
             return
         self._counted, before = self._residents.version, self._copies
         counted = (each for each in self._residents if each.phase != "asleep" and not each.fallback)
-        self._copies = dict(Counter(each.name for each in counted))
+        self._copies = dict(Counter(it.name for each in counted for it in (each.entry, *each.entry.guests)))
         self._copies_changed(before, self._copies)
         for resident in [each for each in self._passed_on if each.phase in ("asleep", "gone")]:
             self._passed_on.remove(resident)
@@ -148,7 +148,8 @@ class Peers:
     def _copies_changed(self, before: dict[str, int], after: dict[str, int]) -> None:
         for name in {**before, **after}:
             if (entry := self._catalog.entries.get(name)) and entry.model.max_copies:
-                self._catalog.touch(entry)
+                for each in (entry, *entry.hosts):
+                    self._catalog.touch(each)
 
     def holders(self, key: QueueKey) -> int:
         """Copies on other workers that take from the queue."""
@@ -156,11 +157,11 @@ class Peers:
         name = entry.name if (entry := self._catalog.of(key)) else key.model
         return sum(self._notices.get((worker, notices.COPIES), {}).get(name, 0) for worker in workers)
 
-    def has_max_copies(self, entry: ModelEntry) -> bool:
+    def has_max_copies(self, entry: ModelEntry, replaced: int = 0) -> bool:
         if not (most := entry.model.max_copies):
             return False
         theirs = (notice for (_, topic), notice in self._notices.items() if topic == notices.COPIES)
-        return sum(copies.get(entry.name, 0) for copies in (self._copies, *theirs)) >= most
+        return sum(copies.get(entry.name, 0) for copies in (self._copies, *theirs)) - replaced >= most
 
     def pass_on(self, resident: Resident) -> str:
         """Why to give up one of a model's limited copies: only a worker without one serves some queue."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ...broker import aside
@@ -10,6 +10,7 @@ from ...core.lanes import queue_name
 from ...core.timers import Timer
 from ...scheduling import QueueKey, Scheduler
 from .catalog import Catalog
+from .entry import ModelEntry
 from .instructions import Claim, Delay, Requeue, Revoke
 from .job import Job
 from .outbox import Outbox
@@ -54,6 +55,12 @@ class Queues:
         """Best first."""
         names = (entry := self._catalog.entries.get(model)) and entry.names
         return (QueueKey(lane, name) for lane in self.lanes for name in (model, *(names or ())))
+
+    def run_by(self, entry: ModelEntry) -> Iterable[QueueKey]:
+        """Best first. A set also runs the tasks of each of its models."""
+        if not entry.guests:
+            return self.of(entry.name)
+        return sorted((key for each in (entry, *entry.guests) for key in self.of(each.name)), key=self.rank)
 
     def rank(self, key: QueueKey | None) -> int:
         return self._ranks[key.lane] if key else len(self._ranks) - 1
@@ -160,7 +167,7 @@ class Queues:
             if not before:
                 self.filled_at[key] = self.served_at[key] = now
                 self.fills += 1
-                if (entry := self._catalog.of(key)) and not self._residents.of(entry):
+                if (entry := self._catalog.of(key)) and not self._residents.holding(entry):
                     self._catalog.refresh(entry, hold=True)
             elif depth < before:
                 self.served_at[key] = now

@@ -16,7 +16,7 @@ from .peers import Peers
 from .queues import Queues
 from .ram_copy import RamCopy
 from .readings import Readings
-from .resident import Share
+from .resident import Resident, Share
 from .residents import Residents
 
 READING = "it is being read into RAM"
@@ -45,13 +45,19 @@ class RamCopies:
         copy = self.copies.get(entry)
         return copy if copy and copy.kept else None
 
+    def for_load(self, resident: Resident) -> list[RamCopy | None]:
+        return [self.of(each) if resident.entry.count == 1 else None for each in resident.entry.parts]
+
     def is_ready(self, entry: ModelEntry, *, anyway: bool = True) -> bool:
         """Whether a load may begin. If not, the model is read first."""
         if not (self.device and entry.model.in_ram) or entry.count > 1 or entry.found.error or self.of(entry):
             return True
         if entry in self._timed_out or (entry in self.plain and self._out.now < self.plain[entry][1]):
             return True
-        if entry not in self.copies:
+        if entry.guests:
+            if False not in [self.is_ready(each, anyway=anyway) for each in entry.parts]:
+                return True
+        elif entry not in self.copies:
             self._wanted[entry] = anyway or self._wanted.get(entry, False)
         if not entry.unread:
             self._catalog.change(entry, unread=READING)
@@ -59,10 +65,9 @@ class RamCopies:
 
     def take_error(self, entry: ModelEntry) -> Exception | None:
         """A read that timed out stands for one failed load."""
-        if entry not in self._timed_out:
-            return None
-        self._timed_out.remove(entry)
-        return entry.too_slow()
+        late = [each for each in entry.parts if each in self._timed_out]
+        self._timed_out.difference_update(late)
+        return late[0].too_slow() if late else None
 
     def poll(self) -> None:
         """Read ahead for queues that have just filled, and start the readers whose turn has come."""
@@ -72,14 +77,16 @@ class RamCopies:
             entry = self._catalog.of(key)
             if not (entry and entry.model.in_ram and entry not in self.copies and queues.available(key)):
                 continue
-            self._timed_out.discard(entry)  # that was before this task
-            if not (self._residents.of(entry) or self._peers.holders(key) or self._catalog.refusal(entry)):
+            self._timed_out.difference_update(entry.parts)  # that was before this task
+            if not (
+                self._residents.holding(entry) or self._peers.holders(key) or self._catalog.refusal(entry)
+            ):
                 self.is_ready(entry, anyway=False)
         for entry in sorted(self._wanted, key=self._rank):
             rank = self._rank(entry)
             if queues.drained or (rank == math.inf and not self._wanted[entry]):
                 del self._wanted[entry]
-                self._catalog.change(entry, unread="")
+                self._unbar(entry)
                 continue
             ahead = [
                 each.since
@@ -87,6 +94,7 @@ class RamCopies:
                 if now < each.since + _PATIENCE
                 and self._rank(each.entry) <= rank
                 and not (each.kept and (each.used or self._rank(each.entry) == math.inf))
+                and not (each.kept and set(each.entry.hosts) & set(entry.hosts))  # it may wait for this one
             ]
             if len(ahead) >= _AT_ONCE:
                 if self._retry_at <= now:
@@ -143,22 +151,25 @@ class RamCopies:
 
     def forget(self, entry: ModelEntry | None = None) -> None:
         """Its loader, or every loader, is to be run afresh."""
-        for each in [entry] if entry else [*self.copies, *self._wanted, *self.plain, *self._timed_out]:
+        for each in entry.parts if entry else [*self.copies, *self._wanted, *self.plain, *self._timed_out]:
             self.plain.pop(each, None)
             self._timed_out.discard(each)
             self.drop(each)
 
+    def _unbar(self, entry: ModelEntry) -> None:
+        for each in (entry, *(host for host in entry.hosts if host.unread)):
+            self._catalog.change(each, unread="")
+
     def _changed(self, entry: ModelEntry) -> None:
-        self._catalog.change(entry, unread="")
+        self._unbar(entry)
         has_to_read = entry not in self.copies and entry not in self.plain
         self._scheduler.set_read_time(entry.name, self.read_seconds(entry) * has_to_read)
 
     def _rank(self, entry: ModelEntry) -> float:
         """Of its best waiting work."""
-        return next(
-            (self._queues.rank(key) for key in self._queues.of(entry.name) if self._queues.available(key)),
-            math.inf,
-        )
+        queues, keys = self._queues, list(self._queues.of(entry.name))
+        keys += [key for key in queues.depths if self._catalog.of(key) in entry.hosts] if entry.hosts else []
+        return min(map(queues.rank, filter(queues.available, keys)), default=math.inf)
 
     def _read(self, entry: ModelEntry) -> None:
         def start() -> None:
@@ -227,9 +238,10 @@ class RamCopies:
         """Least useful first, by the reading that each saves for a byte."""
 
         def use(copy: RamCopy) -> tuple[bool, bool, float, float]:
-            entry, residents = copy.entry, self._residents.of(copy.entry)
+            entry, residents = copy.entry, self._residents.holding(copy.entry)
             needed = not any(each.ready for each in residents) and self._rank(entry) < math.inf
-            saves = self._scheduler.demand(entry.name, self._out.now) * self.read_seconds(entry)
+            demand = max(self._scheduler.demand(each.name, self._out.now) for each in (entry, *entry.hosts))
+            saves = demand * self.read_seconds(entry)
             return needed, not (entry.pin and residents), saves / max(1, copy.size), copy.since
 
         return sorted((each for each in self.copies.values() if each.kept), key=use)

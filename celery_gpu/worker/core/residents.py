@@ -40,6 +40,11 @@ class Residents:
     def of(self, entry: ModelEntry) -> list[Resident]:
         return [each for each in self._of[entry] if not each.is_spare]
 
+    def holding(self, entry: ModelEntry) -> list[Resident]:
+        """Its own, and those of the sets that have it."""
+        sets = (each for each in self._all if entry in each.entry.guests and not each.is_spare)
+        return [*self.of(entry), *(sets if entry.hosts else ())]
+
     def having(self, phase: Phase) -> list[Resident]:
         return list(self._in[phase])
 

@@ -59,7 +59,9 @@ class Runs:
         queues, calls = self._queues, resident.calls
         if resident.threaded:
             running = next(iter(calls.values())).jobs[0].key.model  # another variant waits for these to end
-            keys = [key for key in queues.of(resident.name) if key.model == running and queues.available(key)]
+            keys = [
+                key for key in queues.run_by(resident.entry) if key.model == running and queues.available(key)
+            ]
             has_room = len(calls) < resident.entry.concurrency
         else:
             key = next(reversed(calls.values())).jobs[0].key

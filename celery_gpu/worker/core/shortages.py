@@ -106,7 +106,7 @@ class Shortages:
         assert entry
         self._catalog.measure_alone(entry, job.key, job.mark(headers.OUT_OF_MEMORY))
         self._out.give(Requeue([job]))
-        for copy in self._residents.of(entry):
+        for copy in self._residents.holding(entry):
             if not copy.calls and not entry.model.is_bare:
                 self._evictions.evict(copy, "it is to be loaded on a device of its own", for_good=True)
 

@@ -71,7 +71,7 @@ class Waiters:
             return None
         calls = [] if preempted else list(resident.calls.values())
         keys = filter(
-            self._queues.available, self._queues.of(resident.name) if resident.ready and not bare else ()
+            self._queues.available, self._queues.run_by(resident.entry) if resident.ready and not bare else ()
         )
         awaited = resident.shares[device].id in device.usage.blocked
         return Holder(

@@ -44,11 +44,13 @@ class Lookups:
 
 
 def _find(model: GpuModel[Any], name: str, *, estimate: bool) -> Found:
-    variant = name.partition(":")[2]
+    variant, parts = name.partition(":")[2], model.parts(name).items()
     has_files, missing = False, ""
     try:
-        has_files, missing = _locate(name, model.files_of(variant))
-        exact_name = model.name if model.switch else resolve_model(name)  # its runner checks each variant
+        located = [_locate(part, each.files_of(part.partition(":")[2])) for part, each in parts]
+        has_files, missing = all(has for has, _ in located), max(lacks for _, lacks in located)
+        # With `switch`, its runner checks each variant.
+        exact_name = model.joined([each.name if each.switch else resolve_model(part) for part, each in parts])
         size = _estimate(model, name, variant) if estimate and not missing else None
     except Exception as error:
         return Found("", error, has_files, missing)

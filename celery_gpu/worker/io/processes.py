@@ -166,12 +166,12 @@ class Runner:
     def exit_reason(self) -> str:
         return human_status(self.status or 0)
 
-    def send(self, message: object, fd: int = -1) -> None:
-        """A descriptor is sent only to a runner that is idle, so its socket has room."""
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """Descriptors are sent only to a runner that is idle, so its socket has room."""
         data = memoryview(frame(message))
-        if fd >= 0:
+        if fds:
             with contextlib.suppress(OSError):  # the fork server will report its end
-                socket.send_fds(self._channel, [data], [fd])
+                socket.send_fds(self._channel, [data], fds)
             return
         self._unsent.append(data)
         if len(self._unsent) == 1:

@@ -53,7 +53,7 @@ class Readers:
             return
         self.files[copy] = fd
         if reader := self._readers.get(copy):
-            reader.send(Keep(), fd)
+            reader.send(Keep(), [fd])
 
     def _drop(self, instruction: DropCopy) -> None:
         if reader := self._readers.pop(instruction.copy, None):

@@ -52,9 +52,9 @@ class Runners:
         runner = self._runners.pop(sleeper) if sleeper else self._launcher.take(devices, family)
         self._runners[resident] = runner
         paths = [self._path_of(each) for each in resident.shares.values()]
-        runner.send(
-            LoadModel(instruction.exact_name, paths, resident.reserved), self._files.get(instruction.copy, -1)
-        )
+        in_ram = tuple(each in self._files for each in instruction.copies)
+        fds = [self._files[each] for each in instruction.copies if each in self._files]
+        runner.send(LoadModel(instruction.exact_name, paths, resident.reserved, in_ram), fds)
         runner.on_message = functools.partial(self._said, resident, is_new=not sleeper)
         runner.on_exit = functools.partial(self._ended, resident, gone=True)
         runner.on_start = lambda: self._report(RunnerStarted(resident, runner.pid))

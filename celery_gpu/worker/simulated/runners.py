@@ -32,7 +32,7 @@ class Runner:
         self.resident = resident = instruction.resident
         self.devices = [cast("VirtualDevice", each.device) for each in resident.devices]
         self.threaded = resident.entry.concurrency > 1
-        self.reusable = instruction.copy is not None and not self.threaded
+        self.reusable = all(instruction.copies) and not self.threaded
         self._report(RunnerStarted(resident, self.pid))
         self.later(DROP if instruction.sleeper else NEW_PROCESS, lambda: self.load(load_seconds))
 

@@ -69,8 +69,8 @@ class World:
         return Runner(self.clock, report, next(self.pids))
 
     def seconds_to_load(self, instruction: StartLoad) -> float:
-        name = instruction.resident.name
-        return (self.upload_seconds if instruction.copy else self.load_seconds)[name]
+        name = instruction.resident.entry.name
+        return (self.upload_seconds if all(instruction.copies) else self.load_seconds)[name]
 
 
 class Worker:

@@ -61,22 +61,23 @@ class Forecast:
             *filter(None, map(catalog.of, self._queues)),
             *(each.entry for each in residents),
         ]
+        entries += [part for each in entries for part in each.parts]
         self._models = {name: _plain(each) for each in entries for name in (each.name, *each.names)}
         self._loads = {each.name: _seconds_to_load(core, each) for each in entries}
         self._runs = {
-            name: _seconds_a_task(catalog.known(each).runs, tasks)
+            name: _seconds_a_task(_run_times(core, each), tasks)
             for each in entries
             for name in (each.name, *each.names)
         }
         for queue in self._queues:  # a model's tasks may differ a lot, so go by the last one from each queue
             name = getattr(core.runs.heads.get(queue), "name", "")
-            if (entry := catalog.of(queue)) and (seconds := catalog.known(entry).runs.get(name)):
+            if (entry := catalog.of(queue)) and (seconds := _run_times(core, entry).get(name)):
                 self._runs[queue.model] = _seconds_a_task({name: seconds}, tasks)
         self._copies = []
         for each in residents:
             left = ((call.jobs[0].key, core.paces.time_left(call, now)) for call in each.calls.values())
             work = [(queue, seconds if seconds < math.inf else None) for queue, seconds in left]
-            work += [(each.claimed.key, self._runs[each.name])] if each.claimed else []
+            work += [(each.claimed.key, self._runs[each.entry.name])] if each.claimed else []
             loading_for = None if each.ready else now - each.since
             self._copies.append(
                 _Copy(each.name, [on.label for on in each.devices], loading_for, now - each.ready_at, work)
@@ -136,13 +137,21 @@ class Forecast:
         return watched[0].started - began, watched[-1].started - began
 
 
+def _run_times(core: Core, entry: ModelEntry) -> dict[str, float]:
+    """Its tasks may have run only in a set."""
+    own = core.catalog.known(entry).runs
+    return own or next((core.catalog.known(each.entry).runs for each in core.residents.holding(entry)), {})
+
+
 def _seconds_to_load(core: Core, entry: ModelEntry) -> float | None:
-    """From where the model is now."""
-    load = core.catalog.known(entry).load or None
-    if not entry.model.in_ram or entry in core.ram.plain or core.ram.of(entry) or not core.ram.device:
-        return load
-    read, copy = core.ram.read_seconds(entry), core.ram.copies.get(entry)
-    return load + max(0.0, read - (core.now - copy.since if copy else 0)) if load and read else None
+    """From where its models are now."""
+    load, ram, waits = core.catalog.known(entry).load, core.ram, [0.0]
+    for part in entry.parts:
+        if part.model.in_ram and ram.device and not (part in ram.plain or ram.of(part)):
+            if not (read := ram.read_seconds(part)):
+                return None
+            waits.append(read - (core.now - copy.since if (copy := ram.copies.get(part)) else 0))
+    return load + max(waits) if load else None
 
 
 def _plain(entry: ModelEntry) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from celery_gpu.core import headers
 from celery_gpu.ledger import Ledger, Waiter
 from celery_gpu.ledger.files import ENTRY, Busy
+from celery_gpu.models.sets import combine
 from celery_gpu.runner.protocol import End, Failure, LoadFailed, Report, Sleep
 from celery_gpu.scheduling import LaneSpec, ModelSpec, QueueKey
 from celery_gpu.simulation.replay import declared
@@ -70,7 +71,7 @@ class FaultyRunner(Runner):
             assert sum(device.held.values()) <= device.total, "a load took its device past its budget"
 
     def load(self, seconds):
-        faults = self.bench.load_faults.get(self.resident.name)
+        faults = self.bench.load_faults.get(self.resident.entry.name)
         match faults.pop() if faults else "":
             case "raise":
                 self.say(LoadFailed(Failure.of(OSError("no such file"))))
@@ -171,6 +172,15 @@ class Bench(World):
     def model(self, name, gib, load=1.0, in_ram=False, **options):
         self.models[name] = replace(declared(ModelSpec(name, int(gib * GIB)), in_ram=in_ram), **options)
         self.load_seconds[name], self.upload_seconds[name] = load, load / 10
+
+    def combine(self, *names):
+        """The name of a set of these models."""
+        model = combine(*(self.models[each] for each in names))
+        for name in (model.name, *(f"{model.name}:{each}" for each in sorted(model.list_variants()))):
+            self.models[name] = model
+        for seconds in (self.load_seconds, self.upload_seconds):
+            seconds[model.name] = sum(seconds[each] for each in names)
+        return model.name
 
     def add_worker(self, devices, **options):
         worker = super().add_worker(devices, **options)
@@ -290,9 +300,8 @@ class Bench(World):
             case told.Submit(resident, calls):
                 assert resident.phase == "running"
                 assert len({call.jobs[0].key.model for call in resident.calls.values()}) == 1
-                assert all(
-                    job.key.model.partition(":")[0] == resident.name for call in calls for job in call.jobs
-                )
+                needed = calls[0].jobs[0].key.model.partition(":")[0].split("+")
+                assert set(needed) <= set(resident.name.split("+")), "a task ran without its model"
 
     def _check_agreement(self, worker):
         """Between the core, the ledger, the runners and the broker."""

@@ -40,7 +40,7 @@ def build(rng):
                 {"cache": False, "loader": no_model},
             ]
         )  # fmt: skip
-        size, load = rng.choice([2, 6, 10, 14, 20]), rng.choice([0.0, 0.3, 2.0])
+        size, load = rng.choice([2, 2, 6, 6, 10, 14, 20]), rng.choice([0.0, 0.3, 2.0])
         kept = rng.random() < in_ram and "loader" not in options
         bench.model(f"m{index}", size, load, kept, load_timeout=60, **options)
         if rng.random() < 0.2 and "loader" not in options:
@@ -48,6 +48,12 @@ def build(rng):
                 bench.models[f"m{index}"], variants=("a", "b"), switch=max
             )
             bench.models |= {f"m{index}:a": shared, f"m{index}:b": shared}
+    plain = [name for name, model in bench.models.items() if name[0] == "m" and name == model.name]
+    for _ in range(rng.choice([0, 1, 3])):
+        with contextlib.suppress(ConfigurationError, ValueError):  # some can't share a runner, or are too few
+            names = rng.sample(plain, rng.choice([2, 2, 3]))
+            if sum(bench.models[each].vram for each in names) <= 22 * GIB:
+                bench.combine(*names)
     several = any(model.gpus > 1 for model in bench.models.values())
     layouts = [[devices], [devices, devices], [devices, devices[:1]]]
     for group in rng.choice(layouts if several else [*layouts, [[each] for each in devices]]):
