@@ -22,7 +22,7 @@ from ..core.settings import Settings
 from ..devices import Device, discover
 from ..errors import BrokerUnavailable, GpuError
 from ..ledger import Ledger
-from ..models.model import GpuModel, models
+from ..models.model import GpuModel, all_models, models
 from ..monitoring.explain import stored_state
 from ..units import Budget, format_size
 from ..worker.startup import check_tasks, check_worker
@@ -73,7 +73,7 @@ def _run(check: str, action: Callable[[], Iterable[Finding]]) -> list[Finding]:
 
 def _for_each_model(check: str, action: Callable[[GpuModel[Any]], Iterable[Finding]]) -> list[Finding]:
     with ThreadPoolExecutor(16) as pool:  # a server that hangs takes seconds
-        found = pool.map(lambda model: _run(check, functools.partial(action, model)), list(models.values()))
+        found = pool.map(lambda model: _run(check, functools.partial(action, model)), all_models())
         return [finding for findings in found for finding in findings]
 
 

@@ -8,6 +8,7 @@ from ..core import headers
 from ..core.lanes import Lanes
 from ..errors import ConfigurationError
 from ..models.model import find_model, get_model, resolve_model
+from ..models.sets import for_task
 from .plugin import installed
 
 EACH = "celery.gpu_starmap"
@@ -54,6 +55,7 @@ def choose(
     lane, model, project = map(pick, CHOICES)
     chosen = {headers.LANE: lanes.default if lane is None else lanes.resolve(lane)}
     if model is not None:
+        model = for_task(task.model if task else "", model)
         known = task or not isinstance(model, str) or find_model(model)
         chosen[headers.MODEL] = resolve_model(model, sending=True) if known else model
         if task and (task.bare or get_model(chosen[headers.MODEL]).is_bare) and model != task.model:

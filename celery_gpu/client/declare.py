@@ -27,6 +27,7 @@ from ..core.signatures import hints_of, signature_of
 from ..core.to_builtin import private_copy
 from ..errors import ConfigurationError, suggest
 from ..models.model import GpuModel, gpu_model, no_model
+from ..models.sets import count_in, declare_set
 from ..units import Duration, parse_count, parse_duration
 from .batched_task import BatchedTask
 from .choices import EACH, TaskOptions
@@ -67,6 +68,10 @@ class _BoundBatched(Protocol):
     ) -> GpuTask[Concatenate[Item, P], R]: ...
 
 
+class _Several(Protocol):
+    def __call__(self, function: Callable[..., Any], /) -> GpuTask[..., Any]: ...
+
+
 type Model = GpuModel[Any] | str
 
 
@@ -81,12 +86,14 @@ def gpu_task(*, model: Model, bind: Literal[False] = False, batch_size: int, **o
 @overload
 def gpu_task(*, model: Model, bind: Literal[True], batch_size: int, **options: Any) -> _BoundBatched: ...
 @overload
+def gpu_task(*, model: list[Any] | tuple[Model, ...], **options: Any) -> _Several: ...
+@overload
 def gpu_task(*, model: None = None, bind: Literal[False] = False, **options: Any) -> _Bare: ...
 @overload
 def gpu_task(*, model: None = None, bind: Literal[True], **options: Any) -> _Plain: ...
 def gpu_task(
     *misplaced: Any,
-    model: Model | None = None,
+    model: Model | list[Any] | tuple[Model, ...] | None = None,
     bind: bool = False,
     lane: str | None = None,
     project: str | None = None,
@@ -99,6 +106,7 @@ def gpu_task(
 ) -> Any:
     """Declare a task whose function gets `model`, loaded, before its own arguments.
 
+    With a list of models, it gets each of them, in that order.
     With `vram` or `gpus` in place of a model, each call runs in a fresh process on memory of its own.
     Takes any option of a Celery task as well. Like `shared_task`, it works before an app exists.
     """
@@ -106,6 +114,8 @@ def gpu_task(
     _check_options(with_limits_in_seconds(options))
     if model is not None and needs:
         raise ConfigurationError(f"With a model, {next(iter(needs))}= belongs on its @gpu_model.")
+    if isinstance(model, list | tuple) or (isinstance(model, str) and count_in(model) > 1):
+        model = declare_set(model)
     if misplaced or not (isinstance(model, str | GpuModel) or needs.keys() & {"vram", "gpus"}):
         raise ConfigurationError(
             "@gpu_task needs model=, given a @gpu_model function or its name; or else vram= or gpus=."
@@ -245,11 +255,12 @@ def _signature_for_callers(function: Callable[..., Any], gpu: TaskOptions) -> in
         raise ConfigurationError(f"The GPU task {name} is async, and Celery runs only a plain `def`.")
     signature = signature_of(function)
     parameters = list(signature.parameters.values())
-    wanted = ["self"] * gpu.bound + ["model"] * (not gpu.bare) + ["items"] * bool(gpu.batch_size)
+    models = gpu.model.partition(":")[0].split("+") if count_in(gpu.model) > 1 else ["model"] * (not gpu.bare)
+    wanted = ["self"] * gpu.bound + models + ["items"] * bool(gpu.batch_size)
     leading = [p for p in parameters[: len(wanted)] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if len(leading) < len(wanted):
         raise ConfigurationError(f"The GPU task {name} must start with the parameters ({', '.join(wanted)}).")
-    rest = parameters[gpu.bound + (not gpu.bare) :]
+    rest = parameters[gpu.bound + len(models) :]
     task = inspect.Parameter(
         "_task_", min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(p.kind for p in rest)])
     )

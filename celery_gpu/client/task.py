@@ -17,6 +17,7 @@ from ..core import headers
 from ..core.to_builtin import own_arrays, plain
 from ..hosting import Hosted
 from ..models.model import resolve_model
+from ..models.sets import Several, for_task
 from ..units import parse_duration
 from .choices import EACH, TaskOptions, choose, declared_for, with_inherited
 from .plugin import installed, plugin_for
@@ -75,7 +76,9 @@ class GpuTask[**P, R](_Base[P, R]):
             lanes = plugin_for(self.app).settings.lanes
             chosen = choose(lanes, declared, options, given, options.get("queue"))
         else:
-            chosen = {headers.MODEL: resolve_model(options.get("model") or declared.model)}
+            chosen = {
+                headers.MODEL: resolve_model(for_task(declared.model, options.get("model") or declared.model))
+            }
         return super().apply(args, *more, **{**options, "headers": {**given, **chosen}})
 
     def signature_from_request(self, request: Any = None, *args: Any, **options: Any) -> Any:
@@ -118,6 +121,8 @@ class GpuTask[**P, R](_Base[P, R]):
 
     def function(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """One call of the user's function, to the end of what it yields."""
+        if type(model) is Several and self.name != EACH:
+            return self._streamed(self.body(*model, *args, **kwargs))
         if not isinstance(model, Hosted):
             return self._streamed(
                 self.body(*args, **kwargs) if self.gpu.bare else self.body(model, *args, **kwargs)

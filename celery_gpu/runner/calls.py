@@ -34,7 +34,6 @@ from .protocol import Call, End, Failure, Outcome
 logger = logging.getLogger(__name__)
 
 _NO_RESULT: Any = object()
-_switching = threading.Lock()  # calls that run together are all for one variant
 
 
 @dataclass(slots=True, eq=False)
@@ -190,13 +189,13 @@ class Executor:
             except Exception as error:
                 item.error = (error, error.__traceback__)
 
-    def _call_batch(self, group: Sequence[_Item]) -> list[Any]:
+    def _call_batch(self, group: Sequence[_Item], model: Any) -> list[Any]:
         task = self._task
         _, args, kwargs = task.split_item(group[0].args, group[0].kwargs)
         items = [task.split_item(item.args, item.kwargs)[0] for item in group]
         if len(group) > 1:  # the function may change them, and a split would run it on the changed ones
             items, args, kwargs = private_copy((items, args, kwargs))
-        arguments = (self._model, [item.request for item in group], items, args, kwargs)
+        arguments = (model, [item.request for item in group], items, args, kwargs)
         results: list[Any]
         if len(group) > 1:
             results = run_shared([item.context for item in group], task.name, task.call_batch, *arguments)
@@ -256,12 +255,10 @@ class Executor:
             self._computing = True
             if self._out_of_time:
                 raise SoftTimeLimitExceeded
-            if switcher := direct.switcher:
-                with _switching:
-                    switcher.select(first.request.get(headers.MODEL))
+            model = direct.for_queue(first.request.get(headers.MODEL), self._model)
             if task.gpu.batch_size:
-                return self._call_batch(group)
-            return [task.portable(task.function(self._model, *first.args, **first.kwargs), first.request)]
+                return self._call_batch(group, model)
+            return [task.portable(task.function(model, *first.args, **first.kwargs), first.request)]
         except ServerError:
             if self._out_of_time:  # its connection was cut for that reason
                 raise SoftTimeLimitExceeded from None

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..models.sets import MOST_MODELS
 from .children import exit_if_forked
 from .protocol import (
     Frames,
@@ -34,13 +35,14 @@ class Channel:
         self._sending = threading.Lock()
 
     def fill(self) -> None:
-        data, fds, *_ = socket.recv_fds(self.socket, 1 << 18, 1)
+        data, fds, *_ = socket.recv_fds(self.socket, 1 << 18, MOST_MODELS)
         if not data:
             raise EOFError
         for message in self._frames.feed(data):
             if fds and isinstance(message, LoadModel | Keep):
-                os.set_inheritable(fds[0], False)
-                message = dataclasses.replace(message, fd=fds[0])
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                message = dataclasses.replace(message, fds=tuple(fds))
             if self.on_order and not isinstance(message, deque):
                 self.on_order(message)
             elif isinstance(message, Interrupt):

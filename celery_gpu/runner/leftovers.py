@@ -10,6 +10,7 @@ from typing import Any
 
 from ..core.torch_memory import free_cached_memory
 from ..models.moving import movable_parts
+from ..models.sets import Several
 from . import torch_settings
 from .app_state import AppState
 
@@ -21,7 +22,7 @@ class Leftovers:
         self._app_state, self._settings = AppState(app), settings
         self._environment, self._folder = dict(os.environ), os.readlink("/proc/self/cwd")
         self._parts = []
-        for part in (model, *movable_parts(model)):
+        for part in (*(model if type(model) is Several else [model]), *movable_parts(model)):
             with contextlib.suppress(TypeError):  # such as a tuple
                 self._parts.append(weakref.ref(part))
 

@@ -24,9 +24,9 @@ def check_tasks(app: Any, lanes: Lanes) -> None:
     for task in app.tasks.values():
         if isinstance(task, GpuTask) and task.name != EACH:
             try:
-                model = get_model(task.gpu.model)
-                if ":" in task.gpu.model and not callable(model.variants):
-                    resolve_model(task.gpu.model)
+                for name, model in get_model(task.gpu.model).parts(task.gpu.model).items():
+                    if ":" in name and not callable(model.variants):
+                        resolve_model(name)
                 lanes.resolve(task.gpu.lane or lanes.default)
             except ConfigurationError as error:
                 raise type(error)(f"The task {task.name}: {error}") from None
