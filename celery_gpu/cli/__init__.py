@@ -22,7 +22,7 @@ _COMMANDS = (
     "submit",
     "why",
 )
-_STEERING = ("budget", "drain", "load", "pin", "resume", "unload", "unpin")  # all in steer.py
+_STEERING = ("budget", "drain", "load", "pin", "reload", "resume", "unload", "unpin")  # all in steer.py
 
 
 class _Group(click.Group):

@@ -125,6 +125,11 @@ def _worker(worker: WorkerStatus, now: float) -> list[str]:
     lines = table([[Cell(worker["hostname"], "bold"), Cell("  ".join(facts), "dim")]])
     if condition := _condition(worker, now):
         lines += paragraph(condition, "red" if worker["state"] == "offline" else "yellow", 2)
+    for each in {it["model"]: it for it in worker.get("reloads", ())}.values():  # the latest of each model
+        if each["state"] == "running":
+            lines += paragraph(f"Reloading {each['model']}: {each['detail']}.", "dim", 2)
+        elif each["state"] == "failed":
+            lines += paragraph(each["detail"], "yellow", 2)
     for device in worker["devices"]:
         lines += _device(device, worker["drained"], now)
     if (ram := worker.get("ram")) and (ram["copies"] or ram["not_kept"]):

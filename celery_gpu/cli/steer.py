@@ -1,8 +1,9 @@
-"""`celery gpu load`, `unload`, `pin`, `unpin`, `drain`, `resume` and `budget`."""
+"""`celery gpu load`, `unload`, `reload`, `pin`, `unpin`, `drain`, `resume` and `budget`."""
 
 import functools
 import math
 import re
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ type Goal = Callable[[WorkerStatus, WorkerStatus], Answer | None]
 _POLL_EVERY = 0.1
 _TELL_AFTER = 3.0
 _SILENT = "It has not answered. If it is only busy, as under -P solo, it will still do this."
+_ONLY_THIS_ONE = "it goes on, but no further worker begins"
 
 _wait = click.option("--wait", is_flag=True, help="Return only once it is done.")
 
@@ -53,6 +55,27 @@ def load(model: str, wait: bool, **options: Any) -> None:
 def unload(model: str, wait: bool, **options: Any) -> None:
     """Unload a model, once its running tasks have ended."""
     _steer("unload", {"model": model}, functools.partial(_unloaded, model) if wait else None, **options)
+
+
+@_steering
+@click.argument("model")
+@click.option("--wait", is_flag=True, help="Return only once the last worker is done too.")
+def reload(model: str, wait: bool, destination: Sequence[str], as_json: bool, timeout: float) -> None:
+    """Load a model's new weights in place of the old, on one worker after another."""
+    ticket, hostnames = secrets.token_hex(4), _choose(_hostnames(), destination)
+    answers: dict[str, Answer] = {}
+    failed = ""
+    for name in hostnames:
+        if failed:
+            answers[name] = {"error": f"It was left as it is, since {failed} has not finished its reload."}
+            continue
+        answer = _ask("reload", [name], timeout, model=model, ticket=ticket)
+        refused = "error" in answer[name] and answer[name]["error"] != _SILENT  # it may lack the model
+        if wait or name != hostnames[-1]:
+            _await(functools.partial(_reloaded, ticket), answer, {}, timeout, _ONLY_THIS_ONE)
+        answers |= answer
+        failed = name if "error" in answer[name] and not refused else ""
+    _report(answers, as_json, all_must=bool(failed or destination))
 
 
 @_steering
@@ -101,13 +124,20 @@ def _steer(
     as_json: bool,
     timeout: float,
 ) -> None:
-    app = output.current_plugin().app
     hostnames = _choose(_hostnames(), destination)
     before = _statuses(hostnames, timeout) if goal else {}
-    replies = ask(app, f"gpu_{command}", hostnames, timeout, **arguments)
-    answers: dict[str, Answer] = {name: replies.get(name, {"error": _SILENT}) for name in hostnames}
+    answers = _ask(command, hostnames, timeout, **arguments)
     if goal:
-        _await(goal, answers, before, timeout)
+        _await(goal, answers, before, timeout, "it is still done")
+    _report(answers, as_json, all_must=bool(destination or not arguments))
+
+
+def _ask(command: str, hostnames: Sequence[str], timeout: float, **arguments: str) -> dict[str, Answer]:
+    replies = ask(output.current_plugin().app, f"gpu_{command}", hostnames, timeout, **arguments)
+    return {name: replies.get(name, {"error": _SILENT}) for name in hostnames}
+
+
+def _report(answers: dict[str, Answer], as_json: bool, *, all_must: bool) -> None:
     if as_json:
         output.print_json(answers)
     elif answers:
@@ -116,7 +146,7 @@ def _steer(
         output.show([f"{output.NO_WORKERS} Nothing has changed."])
     done = ["ok" in each for each in answers.values()]
     # Of a whole fleet, some workers may well lack a model or a device.
-    if done and not (all(done) if destination or not arguments else any(done)):
+    if done and not (all(done) if all_must else any(done)):
         raise click.exceptions.Exit(1)
 
 
@@ -150,13 +180,15 @@ def _statuses(hostnames: Sequence[str], timeout: float) -> dict[str, WorkerStatu
     return {name: status for name, status in replies.items() if "error" not in status}
 
 
-def _await(goal: Goal, answers: dict[str, Answer], before: dict[str, WorkerStatus], timeout: float) -> None:
+def _await(
+    goal: Goal, answers: dict[str, Answer], before: dict[str, WorkerStatus], timeout: float, if_stopped: str
+) -> None:
     pending = {name for name, answer in answers.items() if "ok" in answer}
     tell_at = time.monotonic() + _TELL_AFTER
     while pending:
         if time.monotonic() > tell_at:
             tell_at, names = math.inf, ", ".join(sorted(pending))
-            text = f"Waiting for {names}: `celery gpu status` says why. After Ctrl-C, it is still done."
+            text = f"Waiting for {names}: `celery gpu status` says why. After Ctrl-C, {if_stopped}."
             output.show(output.paragraph(text, "dim"), err=True)
         statuses = _statuses(list(pending), timeout)
         for name, status in statuses.items():
@@ -219,6 +251,13 @@ def _unloaded(model: str, before: WorkerStatus, now: WorkerStatus) -> Answer | N
     } - {None}
     pids = {each["pid"] for device in now["devices"] for each in device["models"] if _is(model, each["name"])}
     return None if pids & old else {"ok": f"{copies[0][0]} was unloaded, and is back because tasks want it"}
+
+
+def _reloaded(ticket: str, before: WorkerStatus, now: WorkerStatus) -> Answer | None:
+    if not (found := [each for each in now.get("reloads", ()) if each["ticket"] == ticket]):
+        return {"error": "It knows nothing of this reload, so it has been restarted."}
+    state, detail = found[0]["state"], found[0]["detail"]
+    return None if state == "running" else {"ok" if state == "done" else "error": detail}
 
 
 def _drained(before: WorkerStatus, now: WorkerStatus) -> Answer | None:

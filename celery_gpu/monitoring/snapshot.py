@@ -118,6 +118,13 @@ class RamStatus(TypedDict):
     not_kept: dict[str, str]  # why each of these runs its loader at every load
 
 
+class ReloadStatus(TypedDict):
+    model: str
+    ticket: str  # chosen by whoever asked for it
+    state: str  # running, done or failed
+    detail: str  # what it waits for, or how it ended
+
+
 class WorkerStatus(TypedDict):
     """Of one that is not answering, a view that polls keeps the last answer, until it is offline."""
 
@@ -132,6 +139,7 @@ class WorkerStatus(TypedDict):
     queues: list[str]
     devices: list[DeviceStatus]
     ram: RamStatus | None  # None if it can keep none
+    reloads: list[ReloadStatus]  # the latest, oldest first
     models: list[KnownModel]
     waiting: dict[str, str]  # why each queue waits here; of very many queues, the most urgent
     counts: dict[str, int]  # since its start
@@ -249,6 +257,7 @@ def _unknown(hostname: str, queues: list[str]) -> WorkerStatus:
         "queues": queues,
         "devices": [],
         "ram": None,
+        "reloads": [],
         "models": [],
         "waiting": {},
         "counts": {},

@@ -206,6 +206,14 @@ class Scheduler:
         else:
             self._changed()
 
+    def rename(self, resident: Resident, model: ModelSpec) -> None:
+        """A device has one resident of each name, so a second copy of a model goes by another."""
+        counted, residents = resident.copy_of, resident.schedule.residents
+        del residents[resident.name]
+        resident.model, residents[model.name] = self.declare(model), resident
+        self._recount(resident, counted)
+        self._changed()
+
     def load_refused(self, model: str, now: float) -> None:
         """Another worker has just begun this load, or the ledger said no."""
         self._state.models[model].load_after = now + REFUSAL_PAUSE

@@ -57,10 +57,10 @@ def _exact(model: str, *, every_variant: bool) -> str:
 
 
 def _for_model(name: str, help_text: str, *, every_variant: bool = False) -> None:
-    def command(panel: Any, model: str = "", **_: Any) -> Any:
+    def command(panel: Any, model: str = "", ticket: str = "", **_: Any) -> Any:
         try:
             exact = _exact(str(model), every_variant=every_variant) if _engine_of(panel) else model
-            return _steer(panel, name, exact)
+            return _steer(panel, name, exact, *[ticket] * (name == "reload"))
         except GpuError as error:
             return {"error": str(error)}
 
@@ -71,6 +71,7 @@ def _for_model(name: str, help_text: str, *, every_variant: bool = False) -> Non
 
 _for_model("load", "Load a model without a task.")
 _for_model("unload", "Unload a model, once its running tasks have ended.", every_variant=True)
+_for_model("reload", "Load a model's new weights in place of the old.", every_variant=True)
 _for_model("pin", "Load a model, and never evict it.")
 _for_model("unpin", "Let a model be evicted again.")
 

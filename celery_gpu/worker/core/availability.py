@@ -48,7 +48,7 @@ class Availability:
             ):
                 whose = "its" if part is entry else f"{part.name}'s"
                 return f"{whose} max_copies of {part.model.max_copies} is reached"
-        return entry.deferred or entry.awaits or entry.unread
+        return entry.reloading or entry.deferred or entry.awaits or entry.unread
 
     def obstacle(self, entry: ModelEntry, device: DeviceState) -> str:
         return self.closed(device)[0] or self.refusal(entry, device)

@@ -92,7 +92,9 @@ class Catalog:
         """Those of a family that are known here, or else the model itself."""
         if not entry.is_family:
             return [entry]
-        return [each for each in self.entries.values() if each.model is entry.model and each is not entry]
+        return [
+            each for each in self.entries.values() if each.model.name == entry.model.name and each.variant
+        ]
 
     def change(self, entry: ModelEntry, **changes: Any) -> None:
         vars(entry).update(changes)

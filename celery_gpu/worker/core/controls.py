@@ -15,6 +15,7 @@ from .pins import Pins
 from .queues import Queues
 from .ram import RamCopies
 from .readings import Readings
+from .reloads import Reloads
 from .resident import Resident
 from .residents import Residents
 
@@ -26,11 +27,12 @@ class Controls:
     def __init__(
         self, out: Outbox, scheduler: Scheduler, catalog: Catalog, queues: Queues, residents: Residents,
         readings: Readings, availability: Availability, calls: Calls, line: Line, ram: RamCopies,
-        pins: Pins,
+        pins: Pins, reloads: Reloads,
     ) -> None:  # fmt: skip
         self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
         self._residents, self._readings, self._availability = residents, readings, availability
         self._calls, self._line, self._ram, self._pins = calls, line, ram, pins
+        self._reloads = reloads
         self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
         self._told_to_drain = False
         self.outdated = ""  # why it has drained itself, in full sentences
@@ -71,6 +73,13 @@ class Controls:
             + " once its running tasks have ended" * busy
             + "; tasks are queued for it, so it will be loaded again" * wanted
         )
+
+    def reload(self, model: str, ticket: str = "") -> str:
+        entry = self._entry(model)
+        if entry.model.is_bare:
+            raise ConfigurationError(f"{entry.name} is a task without a model, so it has nothing to reload.")
+        self._reloads.add(entry, ticket)
+        return f"reloading {entry.name}"
 
     def pin(self, model: str) -> str:
         """Loads it too."""

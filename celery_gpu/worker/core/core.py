@@ -28,6 +28,7 @@ from .queues import Queues
 from .ram import RamCopies
 from .readings import Readings
 from .recovery import Recovery
+from .reloads import Reloads
 from .reports import Reports
 from .resident import Abort, Resident
 from .residents import Residents
@@ -98,8 +99,20 @@ class Core:
         )  # fmt: skip
         self._pins = pins = Pins(out, catalog, queues, residents)
         self._waiters = Waiters(out, scheduler, queues, residents, evictions, self.runs)
+        self.reloads = Reloads(out, catalog, queues, residents, readings, evictions, calls, loads, ram)
         self.controls = Controls(
-            out, scheduler, catalog, queues, residents, readings, availability, calls, line, ram, pins
+            out,
+            scheduler,
+            catalog,
+            queues,
+            residents,
+            readings,
+            availability,
+            calls,
+            line,
+            ram,
+            pins,
+            self.reloads,
         )
         for name in setup.names:
             if (entry := catalog.get(name)) and entry.preload:
@@ -201,6 +214,7 @@ class Core:
 
     def _tidy(self) -> None:
         """What follows from the state itself, whichever event led to it."""
+        self.reloads.poll()
         self._pins.poll()
         for device in self._readings.take_fresh():
             self.catalog.follow(device)

@@ -60,6 +60,7 @@ class ModelEntry:
     found_at: float = -math.inf
     awaits: str = ""  # what is being looked up or fetched, which no load may begin without
     unread: str = ""  # the same, for its copy in RAM
+    reloading: str = ""  # why its memory is kept for its new weights
     refreshing: bool = False
     retried: bool = False  # `found` is an error, and has been checked again since a load last failed by it
     fetched: bool = False

@@ -49,7 +49,9 @@ class LoadFailures:
         self._evictions.evict(resident, "its load failed", for_good=True)
         if failure.out_of_memory:
             out.give(Record("out of memory", resident))
-        if resident.disturbed and not entry.starts_alone and failure.name != LoadTimeout.__name__:
+        if resident.trial:  # its model is none the worse
+            out.log.error("The new weights of %s failed to load.\n%s", entry.name, failure.traceback.rstrip())
+        elif resident.disturbed and not entry.starts_alone and failure.name != LoadTimeout.__name__:
             out.log.warning("%s failed to start beside other tasks, so it starts again alone.", entry.name)
             self._catalog.change(entry, starts_alone=True)
             out.give(Requeue([job] if job else []))
@@ -71,13 +73,15 @@ class LoadFailures:
         """Unlike a loader's error this may be chance, so the task has its usual tries."""
         cause = f"The runner of {resident.name} ended while loading it: {reason}."
         job = self._record(resident, cause)
+        if resident.trial:
+            return
         if job and (crashes := job.mark(headers.CRASHES) + 1) < self._max_crashes:
             self._out.give(Requeue([job], {headers.CRASHES: crashes}))
             job = None
         self.failed(resident.devices, resident.entry, job, Failure.of(WorkerLostError(cause), stack))
 
     def _record(self, resident: Resident, cause: str) -> Job | None:
-        job, resident.claimed = resident.claimed, None
+        job, resident.claimed, resident.failure = resident.claimed, None, cause
         self._out.give(Record("load failed", resident, cause, self._out.now - resident.since, job))
         return job
 

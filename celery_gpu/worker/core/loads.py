@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ...runner.protocol import Failure, Loaded
-from ...scheduling import Device, QueueKey, Schedule, Scheduler
+from ...scheduling import Device, ModelSpec, QueueKey, Schedule, Scheduler
 from ...units import format_duration, format_size
 from .catalog import Catalog
 from .device import DeviceState
@@ -84,7 +85,7 @@ class Loads:
                 "Loading %s (%s) on %s: %s", entry.name, format_size(size), resident.where, reason
             )
 
-        resident = self._new(entry, devices, size)
+        resident = self._new(entry, entry.spec, devices, size)
         self._residents.hold(resident, shares or {})
         is_there = entry.name in resident.schedule.residents  # if its turn in the line came late
         prepared = not is_there and self._catalog.is_prepared(entry)
@@ -93,11 +94,21 @@ class Loads:
         else:
             self._residents.release(resident)
 
-    def _new(self, entry: ModelEntry, devices: Sequence[DeviceState], size: int) -> Resident:
+    def begin_trial(self, entry: ModelEntry, size: int, shares: dict[DeviceState, Share]) -> Resident:
+        """It counts as a preload, which gives way to other work only if it hangs."""
+        spec = replace(entry.spec, name=f"{entry.name} (new)", pin=False, preload=True, takes_turns=False)
+        resident = self._new(entry, spec, list(shares), size)
+        resident.trial = True
+        self._residents.hold(resident, shares)
+        self._residents.add(resident)
+        self._out.log.info("Loading the new weights of %s on %s.", entry.name, resident.where)
+        return resident
+
+    def _new(self, entry: ModelEntry, spec: ModelSpec, devices: Sequence[DeviceState], size: int) -> Resident:
         fallback = devices[0] not in self._catalog.devices_for(entry)
         schedule = devices[0].schedule if entry.takes_turns else None
         return Resident(
-            self._scheduler.declare(entry.spec),
+            self._scheduler.declare(spec),
             schedule or Schedule(", ".join(each.label for each in devices)),
             size,
             fallback=fallback,
@@ -147,7 +158,7 @@ class Loads:
             each
             for each in here
             if each.phase == "asleep" and each not in taken and each.devices == resident.devices
-            if (reuses if each.reusable else each.entry is resident.entry)
+            if (reuses if each.reusable else each.entry is resident.entry and not resident.trial)
         )
         resident.sleeper = next(fitting, None)
         return bool(resident.sleeper or not reuses or not any(each.dropping for each in here))
@@ -189,7 +200,7 @@ class Loads:
             for device, share in resident.shares.items():
                 share.foreign_before = sleeper.shares[device].foreign_before
             self._residents.hold(resident, resident.shares)
-            self._residents.note(resident, label=resident.name, size=resident.reserved, held=0)
+            self._residents.note(resident, label=resident.entry.name, size=resident.reserved, held=0)
             resident.tasks_left = sleeper.tasks_left if sleeper.reusable else resident.tasks_left
             self._residents.move(sleeper, "gone")
         return sleeper
@@ -230,6 +241,8 @@ class Loads:
         resident.pid, resident.threaded, resident.hosted = news.pid, news.threaded, news.hosted
         resident.reusable = news.reusable and resident.takes_turns and not resident.device.device.one_process
         for place, why in news.bad_copies.items():
+            if resident.trial:
+                self._ram.forget(entry.parts[place])
             self._ram.do_without(entry.parts[place], why)
         self._residents.note(resident, pid=news.pid)
         for device in resident.devices:

@@ -38,6 +38,7 @@ class RamCopies:
         self._out, self._scheduler, self._catalog, self._queues = out, scheduler, catalog, queues
         self._residents, self._readings, self._peers = residents, readings, peers
         self._wanted: dict[ModelEntry, bool] = {}  # and whether even with no task waiting
+        self._renewals: dict[ModelEntry, RamCopy | None] = {}  # the new copies of those being reloaded
         self._timed_out: set[ModelEntry] = set()  # and no load has failed for that yet
         self._fills, self._watching, self._retry_at = 0, False, 0.0
 
@@ -46,7 +47,8 @@ class RamCopies:
         return copy if copy and copy.kept else None
 
     def for_load(self, resident: Resident) -> list[RamCopy | None]:
-        return [self.of(each) if resident.entry.count == 1 else None for each in resident.entry.parts]
+        renewed, entry = self._renewals if resident.trial else {}, resident.entry
+        return [renewed.get(each, self.of(each)) if entry.count == 1 else None for each in entry.parts]
 
     def is_ready(self, entry: ModelEntry, *, anyway: bool = True) -> bool:
         """Whether a load may begin. If not, the model is read first."""
@@ -106,10 +108,12 @@ class RamCopies:
 
     def said(self, copy: RamCopy, message: Sized | Kept | NotKept) -> None:
         out, entry = self._out, copy.entry
-        if self.copies.get(entry) is not copy or copy.kept or not self.device:
+        if not (self.is_reading(copy) and self.device):
             return
         if isinstance(message, NotKept):
-            self.do_without(entry, message)
+            if not message.lasting:  # its loader has failed, so the same would happen on a device
+                copy.failure = f"{message.reason}: {message.detail}".rstrip(": .")
+            self._give_up(copy, message)
         elif isinstance(message, Sized):
             copy.size = self._catalog.measurements.change(entry, self.device.label).peak = message.size
             self._catalog.measurements.set_imports(entry.model.name, message.imports)
@@ -124,7 +128,29 @@ class RamCopies:
             out.give(Note(copy.share.id, {"held": copy.size}))
             out.give(RecordRead(entry, copy.size, seconds))
             self._catalog.measurements.change(entry, self.device.label).load = seconds
-            self.plain.pop(entry, None)
+            if copy is self.copies.get(entry):
+                self.plain.pop(entry, None)
+                self._changed(entry)
+            self._watch(self.device)
+
+    def is_reading(self, copy: RamCopy) -> bool:
+        return not copy.kept and copy in (self.copies.get(copy.entry), self._renewals.get(copy.entry))
+
+    def renew(self, entry: ModelEntry) -> RamCopy | None:
+        """Read it again beside its copy, if it has one. Until `end_renewal`, only a trial gets that."""
+        copy = self._renewals[entry] = RamCopy(entry, self._out.now) if entry in self.copies else None
+        if copy:
+            self._start(copy)
+        return copy
+
+    def end_renewal(self, entry: ModelEntry, *, keep: bool) -> None:
+        copy = self._renewals.pop(entry, None)
+        if not keep:
+            self._discard(copy)
+            return
+        self.forget(entry)
+        if copy and self.device:
+            self.copies[entry] = copy
             self._changed(entry)
             self._watch(self.device)
 
@@ -142,18 +168,19 @@ class RamCopies:
 
     def drop(self, entry: ModelEntry) -> None:
         self._wanted.pop(entry, None)
-        if copy := self.copies.pop(entry, None):
-            copy.timer.cancel()
-            self._out.give(DropCopy(copy))
-            if copy.share:
-                self._out.give(Release(copy.share.id))
+        self._discard(self.copies.pop(entry, None))
         self._changed(entry)
 
     def forget(self, entry: ModelEntry | None = None) -> None:
         """Its loader, or every loader, is to be run afresh."""
-        for each in entry.parts if entry else [*self.copies, *self._wanted, *self.plain, *self._timed_out]:
+        for each in (
+            entry.parts
+            if entry
+            else [*self.copies, *self._wanted, *self.plain, *self._timed_out, *self._renewals]
+        ):
             self.plain.pop(each, None)
             self._timed_out.discard(each)
+            self._stop_renewing(each)
             self.drop(each)
 
     def _unbar(self, entry: ModelEntry) -> None:
@@ -173,18 +200,12 @@ class RamCopies:
 
     def _read(self, entry: ModelEntry) -> None:
         def start() -> None:
-            if self.copies.get(entry) is not copy:
+            if not self.is_reading(copy):
                 return
             if self._could_have(device) < max(1, size):  # or its loader would run twice
                 self.do_without(entry, _too_big(size))
-                return
-            self._out.give(StartRead(copy, entry.found.exact_name or entry.name))
-            if limit := entry.model.load_timeout:
-                copy.timer = self._out.later(limit, timed_out)
-
-        def timed_out() -> None:
-            self._timed_out.add(entry)
-            self.drop(entry)
+            else:
+                self._start(copy)
 
         assert self.device
         device = self.device
@@ -193,18 +214,51 @@ class RamCopies:
         copy = self.copies[entry] = RamCopy(entry, self._out.now)
         self._readings.read([device], start)
 
+    def _start(self, copy: RamCopy) -> None:
+        def timed_out() -> None:
+            copy.failure = str(entry.too_slow()).rstrip(".")
+            if copy is self._renewals.get(entry):
+                self._stop_renewing(entry)
+            else:
+                self._timed_out.add(entry)
+                self.drop(entry)
+
+        entry = copy.entry
+        self._out.give(StartRead(copy, entry.found.exact_name or entry.name))
+        if limit := entry.model.load_timeout:
+            copy.timer = self._out.later(limit, timed_out)
+
+    def _give_up(self, copy: RamCopy, why: NotKept) -> None:
+        if copy is self._renewals.get(copy.entry):
+            self._stop_renewing(copy.entry)
+        else:
+            self.do_without(copy.entry, why)
+
+    def _stop_renewing(self, entry: ModelEntry) -> None:
+        """A trial then runs the loader."""
+        if copy := self._renewals.get(entry):
+            self._renewals[entry] = None
+            self._discard(copy)
+
+    def _discard(self, copy: RamCopy | None) -> None:
+        if copy:
+            copy.timer.cancel()
+            self._out.give(DropCopy(copy))
+            if copy.share:
+                self._out.give(Release(copy.share.id))
+
     def _make_room(self, copy: RamCopy, device: DeviceState) -> None:
         def reserved(share: Share | str) -> None:
-            if self.copies.get(copy.entry) is not copy:
+            if not self.is_reading(copy):
                 if isinstance(share, Share):
                     self._out.give(Release(share.id))
             elif isinstance(share, Share):
                 copy.share = share
                 self._out.give(KeepCopy(copy))
             else:
-                self.do_without(copy.entry, _too_big(copy.size))
+                self._give_up(copy, _too_big(copy.size))
 
-        if self.copies.get(copy.entry) is not copy:
+        if not self.is_reading(copy):
             return
         if copy.size > self._could_have(device):
             reserved("")

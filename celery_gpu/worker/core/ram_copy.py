@@ -15,4 +15,5 @@ class RamCopy:
     share: Share | None = None
     kept: bool = False
     used: bool = False
+    failure: str = ""  # of its loader, in a reload
     timer: Timer = field(default_factory=Timer)

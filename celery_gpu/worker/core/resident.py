@@ -89,6 +89,9 @@ class Resident(scheduling.Resident):
     shares: dict[DeviceState, Share] = field(default_factory=dict)
     timer: Timer = field(default_factory=Timer)
 
+    trial: bool = False  # it loads new weights, and takes the old one's place if that works
+    failure: str = ""  # why its load failed
+
     # Its runner
     has_runner: bool = False
     pid: int = 0

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from ...scheduling import Phase, Scheduler
 from .device import DeviceState
@@ -83,6 +84,17 @@ class Residents:
             self.release(resident)
             for index in self._indexes(resident):
                 del index[resident]
+
+    def promote(self, new: Resident) -> Resident | None:
+        """It takes its model's name, and so its tasks. Returns whichever had that name on its device."""
+        spec = new.entry.spec
+        if old := cast("Resident | None", new.schedule.residents.get(spec.name)):
+            self.drop_claim(old)
+            self._scheduler.rename(old, replace(spec, name=f"{spec.name} (old)", pin=False, preload=False))
+        self._scheduler.rename(new, spec)
+        new.trial = False
+        self.hold(new, new.shares)
+        return old
 
     def set_waits(self, resident: Resident, waits: bool) -> None:
         """Whether its task waits for another task."""

@@ -46,7 +46,10 @@ class Forecast:
         ]
         labels = {device.label for device, _ in self._devices}
         residents = [
-            each for each in core.residents if each.staying and labels >= {on.label for on in each.devices}
+            each
+            for each in core.residents
+            if each.staying and labels >= {on.label for on in each.devices}
+            if each.name == each.entry.name  # not a second copy, in a reload
         ]
         runnable = (
             each for each in queues.depths if each != key and queues.available(each) and catalog.of(each)

@@ -142,7 +142,7 @@ class Recorder:
         }
 
     def _model(self, resident: Resident) -> ModelActivity:
-        name, device = resident.name, resident.device.label
+        name, device = resident.entry.name, resident.device.label
         model = self._models.get((name, device)) or ModelActivity(
             model=name, device=device, loads=0, failed_loads=0, load_seconds=0.0, evictions=0,
             out_of_memory=0, crashes=0,
@@ -161,7 +161,8 @@ class Recorder:
             project = it.job.request_dict.get(headers.PROJECT) if isinstance(it.job, GpuRequest) else None
             self._history.add(
                 Load(
-                    lane, resident.name, outcome, resident.where, _gpus(resident), project, resident.reserved,
+                    lane, resident.entry.name, outcome, resident.where, _gpus(resident), project,
+                    resident.reserved,
                     now - it.seconds, now, kept_of(it.detail) if outcome == "FAILURE" else detail,
                 )
             )  # fmt: skip
@@ -237,7 +238,7 @@ def _span(
 ) -> Span:  # fmt: skip
     return Span(
         kind=kind,
-        model=resident.name,
+        model=resident.entry.name,
         lane=lane,
         start=start,
         end=end,

@@ -46,6 +46,10 @@ def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStat
             if each.schedule or core.residents.on(each)
         ],
         "ram": _ram(core),
+        "reloads": [
+            {"model": each.model, "ticket": each.ticket, "state": each.state, "detail": each.detail}
+            for each in (*core.reloads.ended, *(it for it, _ in core.reloads.pending))
+        ],
         "models": [
             _known(core, each) for each in core.catalog.entries.values() if models and not each.is_family
         ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from celery_gpu.core import headers
@@ -65,6 +66,14 @@ class FaultyRunner(Runner):
         self.bench, self.lent = bench, []
         super().__init__(bench.clock, *args)
 
+    def start(self, instruction, load_seconds):
+        bench, parts = self.bench, instruction.resident.entry.parts
+        self.weights = {
+            part.name: bench.versions[copy] if copy else bench.weights[part.name]
+            for part, copy in zip(parts, instruction.copies, strict=True)
+        }
+        super().start(instruction, load_seconds)
+
     def hold(self, size):
         super().hold(size)
         for device in self.devices:
@@ -86,6 +95,7 @@ class FaultyRunner(Runner):
         job = call.jobs[0]
         for each in call.jobs:
             getattr(each, "runs", []).append(self._clock.now)
+            each.weights = self.weights
         does = {getattr(each, "does", "") for each in call.jobs}
         if "crash" in does:
             self.end("signal 11")
@@ -162,6 +172,8 @@ class Bench(World):
         self.load_faults = {}  # by model, what its next loads do
         self.blocked = {}  # calls that wait for a task or for memory
         self.events = 0
+        self.weights = Counter()  # by model, the version of its files
+        self.versions = {}  # of what each copy in RAM has read
         self._overrun = set()  # devices whose budget has been lowered under their models
 
     # Setting up
@@ -248,7 +260,16 @@ class Bench(World):
     def steer(self, worker, command, *args):
         worker.report(events.Refresh())
         worker.driver.settle()
-        return getattr(worker.core.controls, command)(*args)
+        answer = getattr(worker.core.controls, command)(*args)
+        worker.report(events.Refresh())  # a real worker decides after each command
+        return answer
+
+    def reload(self, worker, model):
+        """With new files."""
+        for part in worker.core.catalog.get(model).parts:
+            self.weights[part.name] += 1
+        self.steer(worker, "reload", model)
+        return worker.core.reloads.pending[-1][0]
 
     # Running
 
@@ -266,7 +287,7 @@ class Bench(World):
         for worker in self.workers:
             worker.report(events.Stop(abort=False))
         self.clock.run_until(self.clock.now + 1)
-        self.run(lambda: not any(worker.core.residents for worker in self.workers))
+        self.run(lambda: not any(each.core.residents or each.core.reloads.pending for each in self.workers))
         for device in filter(None, (*self.devices, self.ram)):
             usage = Ledger(device.folder, device, None).usage()
             assert (usage.entries, usage.waiters, device.held.keys() - {FOREIGN}) == ([], [], set())
@@ -288,6 +309,8 @@ class Bench(World):
 
     def _check_promises(self, worker, instruction):
         match instruction:
+            case told.StartRead(copy):
+                self.versions[copy] = self.weights[copy.entry.name]
             case told.StartLoad(resident):
                 assert resident.shares.keys() == set(resident.devices), "a load began with no reservation"
                 assert resident.reserved >= resident.entry.size_on(resident.device)
@@ -301,7 +324,7 @@ class Bench(World):
                 assert resident.phase == "running"
                 assert len({call.jobs[0].key.model for call in resident.calls.values()}) == 1
                 needed = calls[0].jobs[0].key.model.partition(":")[0].split("+")
-                assert set(needed) <= set(resident.name.split("+")), "a task ran without its model"
+                assert set(needed) <= set(resident.entry.name.split("+")), "a task ran without its model"
 
     def _check_agreement(self, worker):
         """Between the core, the ledger, the runners and the broker."""

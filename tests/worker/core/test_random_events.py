@@ -85,7 +85,7 @@ def faults(bench, rng, jobs):
     def steer():
         worker = rng.choice(bench.workers)
         with contextlib.suppress(ConfigurationError):
-            bench.steer(worker, rng.choice(["load", "unload"]), rng.choice(models))
+            bench.steer(worker, rng.choice(["load", "unload", "reload", "reload"]), rng.choice(models))
 
     def drain():
         bench.steer(worker := rng.choice(bench.workers), "drain")
@@ -146,3 +146,30 @@ def test_nested_calls_end_wherever_there_is_room_for_them(seed):
     jobs = arrivals(bench, rng, habits)
     play(bench)
     assert {job.outcome for job in jobs} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_reloads_under_traffic_cost_no_task_and_leave_no_old_weights(seed):
+    def reload():
+        with contextlib.suppress(ConfigurationError):  # a task without a model
+            reload = bench.reload(worker := rng.choice(bench.workers), name := rng.choice(list(bench.models)))
+            parts = worker.core.catalog.get(name).parts
+            pending.append((worker, reload, {each.name: bench.weights[each.name] for each in parts}))
+
+    bench, pending, newest = build(rng := random.Random(seed)), [], {}
+    jobs = arrivals(bench, rng)
+    for _ in range(6):
+        bench.clock.at(rng.uniform(0, SPAN), reload)
+    while pending or bench.clock.now < SPAN or bench.broker.unfinished:
+        assert bench.clock.step()
+        assert bench.clock.now < 1000, pending
+        for worker, each, weights in [it for it in pending if it[1].state != "running"]:
+            assert each.state == "done", each.detail
+            pending.remove((worker, each, weights))
+            newest.setdefault(worker, {}).update(weights)
+        for worker, weights in newest.items():
+            for runner in (each for each in worker.runners.of.values() if each.running):
+                assert all(has >= weights.get(name, 0) for name, has in runner.weights.items())
+    bench.stop()
+    assert {job.outcome for job in jobs} == {"SUCCESS"}
+    assert all(len(job.runs) == 1 for job in jobs if not job.task.preemptible)

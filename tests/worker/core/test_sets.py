@@ -8,13 +8,13 @@ from .bench import Bench, Job
 from .test_cases import finish, forecast
 
 
-def build(cards=(24,), workers=1, **changes):
+def build(cards=(24,), **changes):
     bench = Bench()
     devices = [bench.device(gib) for gib in cards]
     for name, gib in {"a": 6, "b": 8, "c": 12}.items():
         bench.model(name, gib, **changes.get(name, {}))
     bench.combine("a", "b"), bench.combine("a", "c")
-    return bench, [bench.add_worker(devices, alone=False) for _ in range(workers)][0]
+    return bench, bench.add_worker(devices, alone=False)
 
 
 def names(worker):

@@ -1,0 +1,216 @@
+"""Reloading: a model's new weights take the place of the old in RAM, and then on one device after another.
+
+Each reload is a generator, which yields what it is waiting for and goes on before the next decision.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .calls import Calls
+from .catalog import Catalog
+from .device import DeviceState
+from .entry import ModelEntry
+from .evictions import Evictions
+from .instructions import Release, Reserve
+from .loads import Loads
+from .outbox import Outbox
+from .queues import Queues
+from .ram import RamCopies
+from .readings import Readings
+from .resident import Resident, Share
+from .residents import Residents
+
+type Steps[T] = Generator[str, None, T]
+type Shares = dict[DeviceState, Share]
+
+_REPLACED = "it is being reloaded"
+_REMEMBERED = 20
+
+
+@dataclass
+class Reload:
+    model: str
+    ticket: str  # chosen by whoever asked for it
+    state: Literal["running", "done", "failed"] = "running"
+    detail: str = "it waits for an earlier reload"
+
+
+class _Failed(Exception):
+    pass
+
+
+class Reloads:
+    def __init__(
+        self, out: Outbox, catalog: Catalog, queues: Queues, residents: Residents, readings: Readings,
+        evictions: Evictions, calls: Calls, loads: Loads, ram: RamCopies,
+    ) -> None:  # fmt: skip
+        self.ended: deque[Reload] = deque(maxlen=_REMEMBERED)
+        self.pending: deque[tuple[Reload, Steps[str]]] = deque()
+        self._out, self._catalog, self._queues, self._residents = out, catalog, queues, residents
+        self._readings, self._evictions, self._calls = readings, evictions, calls
+        self._loads, self._ram = loads, ram
+
+    def add(self, entry: ModelEntry, ticket: str) -> None:
+        self.pending.append((Reload(entry.name, ticket), self._reload(entry)))
+
+    def poll(self) -> None:
+        while self.pending:
+            reload, steps = self.pending[0]
+            try:
+                reload.detail = next(steps)
+                return
+            except StopIteration as end:
+                reload.state, reload.detail = "done", end.value
+                self._out.log.info("%s.", reload.detail)
+            except _Failed as error:
+                reload.state, reload.detail = "failed", str(error)
+                self._out.log.error("%s", reload.detail)
+            self.ended.append(self.pending.popleft()[0])
+
+    def _reload(self, entry: ModelEntry) -> Steps[str]:
+        places: list[str] = []
+        for each in self._catalog.variants(entry):
+            try:
+                yield from self._renew(each.parts, places)
+            except _Failed as error:
+                mixed = f" The new weights are in use on {', '.join(places)}." if places else ""
+                raise _Failed(f"{each.name} could not be reloaded: {error}{mixed}") from None
+            finally:
+                for part in each.parts:
+                    self._ram.end_renewal(part, keep=False)
+        if not places:
+            return f"{entry.name} is not loaded, and its next load will have the new weights"
+        return f"{entry.name} is reloaded on {', '.join(dict.fromkeys(places))}"
+
+    def _renew(self, parts: Sequence[ModelEntry], places: list[str]) -> Steps[None]:
+        def holders() -> list[Resident]:
+            return list(dict.fromkeys(each for part in parts for each in self._residents.holding(part)))
+
+        copies = [copy for part in parts if (copy := self._ram.renew(part))]
+        yield from _until(lambda: not any(map(self._ram.is_reading, copies)), "it is being read into RAM")
+        for copy in (each for each in copies if each.failure):
+            raise _Failed(f"{copy.failure}. The old weights stay.")
+        # The old copy in RAM serves every other load until the new one has proved itself on a device.
+        first = next(filter(_is_worth_replacing, holders()), None)
+        new = (yield from self._replace(first)) if first else None
+        for part in parts:
+            self._ram.end_renewal(part, keep=True)
+            for entry in (part, *part.hosts):
+                for device in list(entry.breakers):
+                    self._catalog.worked(entry, device)
+        places += [new.where] if new else []
+        for old in [each for each in holders() if each is not new]:
+            was_loading = old.phase == "loading" and old.entry.model.cache  # perhaps the old weights
+            if _is_worth_replacing(old):
+                new = yield from self._replace(old)
+                places += [new.where] if new else []
+            yield from self._end(old)
+            self._load_again(old.entry, was_loading or old.entry.pin)
+
+    def _replace(self, old: Resident) -> Steps[Resident | None]:
+        """None if the old one has gone, and its memory has been taken before the new one could load."""
+        entry, traits = old.entry, old.entry.model.traits
+        size = old.reserved if old.exclusive else max(map(entry.size_on, old.devices))
+        # Two residents of a server that the worker did not start would be one and the same.
+        alone = old.exclusive or entry.exclusive or traits.attached or traits.remote
+        shares = {} if alone else (yield from self._room_beside(old, size))
+        if not _is_worth_replacing(old):
+            self._release(shares)
+            return None
+        if shares:
+            return (yield from self._load(old, size, shares, "The old weights stay."))
+        in_ram = all(self._ram.for_load(old))
+        self._catalog.change(entry, reloading=f"{_REPLACED}, with no room for two copies")
+        try:
+            yield from self._end(old)
+            if not (shares := (yield from self._reserve(old, size))):
+                return None
+            outcome = "The old weights stay in RAM." if in_ram else "There was no room to keep the old ones."
+            return (yield from self._load(old, size, shares, outcome))
+        finally:
+            self._catalog.change(entry, reloading="")
+            self._load_again(entry, entry.pin)
+
+    def _load(self, old: Resident, size: int, shares: Shares, outcome: str) -> Steps[Resident]:
+        new = self._loads.begin_trial(old.entry, size, shares)
+        yield from _until(lambda: new.phase != "loading", f"its new weights are loading on {new.where}")
+        if not new.ready:
+            yield from _until(lambda: _has_left(new), "its new runner is ending")
+            cause = new.failure or "its load was ended, for an operator or for other work"
+            raise _Failed(f"{cause.rstrip('.')}. {outcome}")
+        for each in filter(None, (self._residents.promote(new), old)):
+            self._calls.retire(each, _REPLACED)
+        return new
+
+    def _end(self, old: Resident) -> Steps[None]:
+        """A server that sleeps keeps its weights, so that won't do."""
+        while not _has_left(old):
+            if old.retiring != _REPLACED or old.phase == "asleep":
+                self._calls.retire(old, _REPLACED)
+            if not _has_left(old):
+                yield f"its old weights are in use on {old.where}"
+
+    def _load_again(self, entry: ModelEntry, wanted: bool) -> None:
+        """Even if no task asks for it."""
+        if wanted and not self._queues.drained:
+            self._catalog.change(entry, asked_for=True)
+
+    # Memory
+
+    def _room_beside(self, old: Resident, size: int) -> Steps[Shares]:
+        """Models that no task wants make room."""
+        read: list[None] = []
+        self._readings.read(old.devices, lambda: read.append(None))
+        yield from _until(lambda: read, "it waits for the ledger")
+        victims: dict[Resident, None] = {}
+        for device in old.devices:
+            lacking, here = size - device.usage.room, self._residents.on(device)
+            unwanted = (each for each in here if each is not old and self._is_unwanted(each))
+            for each in sorted(unwanted, key=lambda each: (each.ready, each.since)):
+                if lacking > 0:
+                    victims[each], lacking = None, lacking - each.reserved
+            if lacking > 0 or device.crowded or device.device.one_process:
+                return {}
+        for each in victims:
+            self._evictions.evict(each, f"to make room for reloading {old.name}", for_good=True)
+        yield from _until(lambda: all(each.phase != "evicting" for each in victims), "it waits for memory")
+        return (yield from self._reserve(old, size))
+
+    def _is_unwanted(self, resident: Resident) -> bool:
+        if resident.phase != "idle":
+            return not resident.staying
+        queued = any(map(self._queues.available, self._queues.run_by(resident.entry)))
+        return not (queued or resident.claimed or resident.pinned)
+
+    def _reserve(self, old: Resident, size: int) -> Steps[Shares]:
+        """On each of its devices, or on none."""
+        answers: dict[DeviceState, Share | str] = {}
+        for device in old.devices:
+            then = functools.partial(answers.__setitem__, device)
+            self._out.ask(Reserve(device.label, size, old.entry.name, 0), then)
+        yield from _until(lambda: len(answers) == len(old.devices), "it waits for the ledger")
+        shares = {each: share for each in old.devices if isinstance(share := answers[each], Share)}
+        if shares == answers and not self._queues.drained:
+            return shares
+        self._release(shares)
+        return {}
+
+    def _release(self, shares: Shares) -> None:
+        for share in shares.values():
+            self._out.give(Release(share.id))
+
+
+def _is_worth_replacing(resident: Resident) -> bool:
+    return resident.ready and resident.entry.model.cache and not resident.retiring
+
+
+def _has_left(resident: Resident) -> bool:
+    return resident.phase == "gone" or resident.is_spare
+
+
+def _until(condition: Callable[[], Any], reason: str) -> Steps[None]:
+    while not condition():
+        yield reason

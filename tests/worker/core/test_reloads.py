@@ -1,0 +1,87 @@
+"""Reloads, played through a whole core."""
+
+import itertools
+
+import pytest
+
+from celery_gpu.units import GIB
+
+from .bench import Bench
+from .test_cases import finish
+from .test_sets import names
+
+
+def loaded(cards, in_ram=False, **options):
+    bench = Bench()
+    bench.add_ram(100 * GIB)
+    bench.model("a", 10, 5.0, in_ram, load_timeout=20, **options)
+    bench.model("b", 10)
+    worker = bench.add_worker([bench.device(gib) for gib in cards], alone=False)
+    finish(bench, bench.send("batch.a"))
+    return bench, worker
+
+
+def under_traffic(bench, worker):
+    """The reload, and tasks from before it until after it."""
+    jobs = [bench.send("realtime.a", 0.1, at=bench.clock.now + step / 4) for step in range(100)]
+    reload = bench.reload(worker, "a")
+    finish(bench, *jobs)
+    assert {(job.outcome, len(job.runs)) for job in jobs} == {("SUCCESS", 1)}
+    return reload, jobs
+
+
+def longest_gap(jobs):
+    return max(later.started - job.started for job, later in itertools.pairwise(jobs))
+
+
+@pytest.mark.parametrize("options", [{}, {"in_ram": True}, {"gpus": 2}, {"concurrency": 3}, {"pin": True}])
+def test_where_there_is_room_the_old_copy_serves_until_the_new_one_has_loaded(options):
+    bench, worker = loaded([24] * options.get("gpus", 1), **options)
+    reload, jobs = under_traffic(bench, worker)
+    versions = [job.weights["a"] for job in jobs]
+    assert (reload.state, versions[0], versions[-1], versions) == ("done", 0, 1, sorted(versions))
+    assert longest_gap(jobs) < 0.3
+    assert [(each.name, each.pinned) for each in worker.core.residents] == [("a", "pin" in options)]
+
+
+@pytest.mark.parametrize(("in_ram", "pause"), [(False, 5.5), (True, 1.0)])
+def test_with_no_room_tasks_wait_only_for_the_load(in_ram, pause):
+    bench, worker = loaded([16], in_ram)
+    reload, jobs = under_traffic(bench, worker)
+    assert (reload.state, jobs[-1].weights, longest_gap(jobs) < pause) == ("done", {"a": 1}, True)
+
+
+@pytest.mark.parametrize(("card", "in_ram"), [(24, False), (24, True), (16, True)])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("raise", "no such file"), ("crash", "signal 11"), ("hang", "20 s")]
+)
+def test_if_the_new_weights_fail_the_old_ones_stay(card, in_ram, fault, cause):
+    bench, worker = loaded([card], in_ram)
+    bench.load_faults["a"] = [fault]
+    reload, jobs = under_traffic(bench, worker)
+    assert {job.weights["a"] for job in jobs} == {0}
+    assert (reload.state, cause in reload.detail, "The old weights stay" in reload.detail) == (
+        "failed",
+        True,
+        True,
+    )
+    assert not worker.core.catalog.entries["a"].breakers
+    bench.stop()
+
+
+def test_an_idle_model_makes_room_for_the_second_copy():
+    bench, worker = loaded([24])
+    finish(bench, bench.send("batch.b"))
+    _, jobs = under_traffic(bench, worker)
+    assert (names(worker), longest_gap(jobs) < 0.3) == (["a"], True)
+
+
+def test_a_running_task_ends_on_the_old_weights():
+    bench, worker = loaded([24])
+    long = bench.send("batch.a", 30)
+    bench.run(lambda: long.runs)
+    reload = bench.reload(worker, "a")
+    finish(bench, urgent := bench.send("realtime.a", at=bench.clock.now + 6))
+    assert (urgent.weights, long.outcome, reload.state) == ({"a": 1}, "", "running")
+    bench.run(lambda: reload.state == "done")
+    assert (long.outcome, len(long.runs), long.weights) == ("SUCCESS", 1, {"a": 0})
