@@ -1,5 +1,6 @@
 """`celery gpu reload`."""
 
+import importlib.util
 import itertools
 import subprocess
 import threading
@@ -12,7 +13,8 @@ import celery_gpu
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
-from ..support import LANES, get, residents
+from ..harness import missing
+from ..support import LANES, all_of, get, residents
 
 _versions = itertools.count()
 
@@ -147,3 +149,34 @@ def test_the_command_takes_one_worker_at_a_time_and_stops_at_a_failure(launch):
 
     done = setup.celery("gpu", "reload", "fases")
     assert (done.returncode, "Did you mean 'faces'" in " ".join(done.stdout.split())) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_set_of_pytorch_networks_answers_as_they_do_here_before_and_after_a_reload(launch):
+    def save(name):
+        torch.save((network := torch.nn.Linear(4, 4)).state_dict(), setup.folder / f"{name}.pt")
+        return network
+
+    def check(encoder, decoder):
+        rows = torch.rand(6, 4)
+        answers = all_of([setup.tasks.translate.delay(row) for row in rows.tolist()])
+        torch.testing.assert_close(torch.tensor(answers), decoder(encoder(rows)))
+        torch.testing.assert_close(
+            torch.tensor(get(setup.tasks.encode.delay(rows[0].tolist()))), encoder(rows[0])
+        )
+        assert [*residents(setup)] == ["encoder+decoder"]
+
+    if not importlib.util.find_spec("torch"):
+        missing("PyTorch")
+    import torch
+
+    torch.manual_seed(0)
+    setup = launch("networks", *LANES)
+    old, decoder = save("encoder"), save("decoder")
+    check(old, decoder)
+    (setup.folder / "encoder.pt").write_bytes(b"half a file")
+    assert "The old weights stay" in reload(setup, "encoder")["detail"]
+    new = save("encoder")
+    check(old, decoder)
+    assert reload(setup, "encoder")["state"] == "done"
+    check(new, decoder)
