@@ -6,7 +6,7 @@ from typing import TypedDict
 import click
 
 from ..errors import UnknownModel, suggest
-from ..models.model import get_model, known_names
+from ..models.model import find_model, get_model, known_names
 from ..monitoring.snapshot import KnownModel, Snapshot, take_snapshot
 from ..units import format_size
 from . import output
@@ -88,8 +88,9 @@ def _gather(snapshot: Snapshot) -> dict[str, ModelRow]:
             if kept["model"] in rows and kept["state"] == "kept":
                 rows[kept["model"]]["in_ram"][hostname] = kept["size"]
         for device in worker["devices"]:
-            for each in (each for each in device["models"] if each["name"] in rows):
-                rows[each["name"]]["copies"].append(
+            held = ((name, each) for each in device["models"] for name in _with_parts(each["name"]))
+            for name, each in (pair for pair in held if pair[0] in rows):
+                rows[name]["copies"].append(
                     {
                         "worker": hostname,
                         "device": device["label"],
@@ -99,15 +100,23 @@ def _gather(snapshot: Snapshot) -> dict[str, ModelRow]:
                 )
             for failing in (each for each in device["failing"] if each["model"] in rows):
                 rows[failing["model"]]["failures"][hostname] = failing["error"]
-    for name in known_names():
-        model = get_model(name)
+    for known_name in known_names():
+        name = (model := get_model(known_name)).resident_name(known_name)
         if name not in rows and (":" in name) == model.takes_variant:
             rows[name] = _blank(name)
             rows[name]["declared"], rows[name]["gpus"] = None if model.auto else model.vram, model.gpus or 1
     for queue in snapshot["queues"]:
-        if row := rows.get(queue["model"]) or rows.get(queue["model"].partition(":")[0]):
+        declared = find_model(name := queue["model"])
+        if row := rows.get(declared.resident_name(name) if declared else name) or rows.get(
+            name.partition(":")[0]
+        ):
             row["waiting"] += queue["depth"]
     return rows
+
+
+def _with_parts(name: str) -> set[str]:
+    """A set's resident is a copy of each of its models too."""
+    return {name, *(model.parts(name) if (model := find_model(name)) else ())}
 
 
 def _merge(row: ModelRow, known: KnownModel, hostname: str) -> None:

@@ -51,7 +51,7 @@ class ModelSet(GpuModel[Several]):
         pairs = zip(self.listed, parts, strict=True)
         variants = [part.partition(":")[2] for each, part in pairs if each.variants is not None]
         name = "+".join(each.name for each in self.listed)
-        return f"{name}:{','.join(variants)}" if any(variants) else name
+        return f"{name}:{','.join(variants).rstrip(',')}" if any(variants) else name
 
     def estimate(self, variant: str = "") -> int | None:
         sizes = [

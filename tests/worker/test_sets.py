@@ -110,6 +110,7 @@ def test_commands_reach_a_model_inside_a_set(setup):
     assert not any("speakers" in name for name in loaded(setup))
     assert setup.celery("gpu", "load", "Speech + Speakers", "--wait").returncode == 0
     assert "speech+speakers is loaded" in setup.celery("gpu", "load", "speech", "--wait").stdout
+    assert "idle" in setup.celery("gpu", "models", "speakers").stdout
 
 
 @pytest.mark.slow

@@ -318,4 +318,5 @@ class Core:
         for entry, mean in self.paces.per_task({each.device.name for each in devices}).items():
             copies = sum(not (each.takes_turns or each.fallback) for each in self.residents.of(entry))
             seconds[entry.name] = round(mean / entry.concurrency / max(1.0, copies / len(devices)), 5)
+            seconds = {guest.name: seconds[entry.name] for guest in entry.guests} | seconds
         self._out.give(Publish(notices.PACE, {"devices": len(devices), "seconds": seconds}))

@@ -40,7 +40,7 @@ class Pins:
     def in_the_way(self, resident: Resident) -> str:
         """Why a set must go back to its pinned models alone: the others in it keep a queue from loading."""
         entry, device, queues = resident.entry, resident.device, self._queues
-        if entry not in self._heirs or entry.wants_pin or resident.retiring or not resident.used:
+        if entry not in self._heirs or entry.wants_pin or resident.retiring:
             return ""
         busy, free = any(map(queues.available, queues.of(entry.name))), device.budget - device.pinned
         for key in filter(queues.available, queues.depths):
@@ -49,7 +49,7 @@ class Pins:
             if (
                 not other
                 or self._residents.holding(other)
-                or self._out.now < queues.served_at[key] + patience
+                or self._out.now < max(queues.served_at[key], resident.ready_at) + patience
             ):
                 continue
             kept = sum(

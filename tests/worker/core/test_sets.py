@@ -1,11 +1,14 @@
 """Sets of models, played through a whole core."""
 
+import random
+
 import pytest
 
 from celery_gpu.scheduling import QueueKey
 
 from .bench import Bench, Job
 from .test_cases import finish, forecast
+from .test_random_events import SEEDS, arrivals
 
 
 def build(cards=(24,), **changes):
@@ -72,6 +75,20 @@ def test_a_set_takes_over_a_pin_and_hands_it_back_when_its_other_model_is_in_the
         assert names(worker) == held
         assert [each.name for each in worker.core.residents if each.pinned] == held[:1]
     assert bench.clock.now < 40
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 6])
+def test_a_pinned_model_starves_nothing_from_inside_a_set_and_is_there_at_the_end(seed):
+    rng = random.Random(seed)
+    bench, worker = build([20] * rng.choice([1, 2]), a={"pin": True, "preload": True})
+    jobs = arrivals(bench, rng)
+    for _ in range(3):
+        bench.clock.at(rng.uniform(0, 20), bench.reload, worker, rng.choice(list(bench.models)))
+    bench.clock.run_until(25)
+    bench.run(limit=500)
+    bench.clock.run_until(bench.clock.now + 10)
+    assert {job.outcome for job in jobs} == {"SUCCESS"}
+    assert any(each.pinned and each.ready and each.name.startswith("a") for each in worker.core.residents)
 
 
 def test_a_set_counts_as_a_copy_of_each_of_its_models():
