@@ -109,8 +109,10 @@ class Runners:
         }
 
     def _start_load(self, instruction: StartLoad) -> None:
-        runner = self.of[instruction.sleeper] if instruction.sleeper else self._new()
-        self.of = {resident: each for resident, each in self.of.items() if resident.phase != "gone"}
+        runner = self.of.pop(instruction.sleeper) if instruction.sleeper else self._new()
+        self.of = {
+            resident: each for resident, each in self.of.items() if each.alive or resident.phase != "gone"
+        }
         self.of[instruction.resident] = runner
         runner.start(instruction, self._seconds(instruction))
 

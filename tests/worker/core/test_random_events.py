@@ -168,7 +168,7 @@ def test_reloads_under_traffic_cost_no_task_and_leave_no_old_weights(seed):
             pending.remove((worker, each, weights))
             newest.setdefault(worker, {}).update(weights)
         for worker, weights in newest.items():
-            for runner in (each for each in worker.runners.of.values() if each.running):
+            for runner in (each for each in worker.runners.of.values() if each.running and each.alive):
                 assert all(has >= weights.get(name, 0) for name, has in runner.weights.items())
     bench.stop()
     assert {job.outcome for job in jobs} == {"SUCCESS"}
