@@ -77,7 +77,9 @@ class Cancellation:
         return count
 
     def _has_model(self, name: str) -> bool:
-        return not self._models or not self._models.isdisjoint((name.lower(), name.lower().partition(":")[0]))
+        parts = model.parts(name) if (model := find_model(name)) else ()
+        names = {form for each in (name, *parts) for form in (each.lower(), each.lower().partition(":")[0])}
+        return not self._models or not self._models.isdisjoint(names)
 
     def _wants(self, claim: Claim) -> bool:
         lane, _, model = aside.home(claim.queue).partition(".")

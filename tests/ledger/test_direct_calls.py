@@ -24,6 +24,9 @@ four_cards = pytest.mark.parametrize("shop", [4], indirect=True)
 
 @pytest.fixture
 def shop(host, monkeypatch, request):
+    celery_gpu.install(
+        Celery(set_as_current=False)
+    )  # the first declares the plugin's own tasks, for all apps
     monkeypatch.setattr(_state, "_on_app_finalizers", set())  # or later apps would get these tasks
     simulated, cards = host(*["8GB"] * getattr(request, "param", 1))
     app = celery_gpu.install(Celery(set_as_current=False))

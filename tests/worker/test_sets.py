@@ -90,6 +90,14 @@ def test_a_set_that_can_never_fit_is_named_at_the_start_and_by_why(setup):
     assert "speech+video can never run on this worker" in str(celery_gpu.why(setup.app, waiting.id))
 
 
+def test_cancelling_by_model_reaches_the_sets_that_have_it(setup):
+    waiting = setup.tasks.too_big.delay()
+    with pytest.raises(celery_gpu.NothingToCancel):
+        celery_gpu.cancel(setup.app, model="speakers")
+    assert celery_gpu.cancel(setup.app, model="Video") >= 1
+    assert waiting.state == "REVOKED"
+
+
 def test_why_says_that_a_models_task_waits_for_its_set(setup):
     held = setup.tasks.hold.delay("why")
     wait_until(lambda: notes("holding", gate="why"))
