@@ -115,8 +115,8 @@ def test_bad_filters_remove_nothing_and_ordinary_tasks_are_left_alone(setup):
     ]:
         with pytest.raises(ConfigurationError, match=cause):
             celery_gpu.cancel(setup.app, **filters)
-    with pytest.raises(NothingToCancel, match=r"no model 'tunde'\. Did you mean 'tuned'"):
-        celery_gpu.cancel(setup.app, model="tunde")
+    with pytest.raises(NothingToCancel, match=r"no model 'tunned'\. Did you mean 'tuned'"):
+        celery_gpu.cancel(setup.app, model="tunned")
     assert result.state == "PENDING"
     assert celery_gpu.cancel(setup.app, lane="batch") == 1
     assert [waiting(setup, queue) for queue in ("batch", "batch.emails", "batch.a")] == [1, 1, 1]

@@ -1,6 +1,7 @@
 """A seeded mix of jobs, each one task, a chain or a chord, and the result that every step should have."""
 
 import itertools
+import zlib
 from dataclasses import dataclass, field
 
 from celery import chain, chord
@@ -55,6 +56,8 @@ class Step:
             task = tasks.app.tasks[f"work-{self.release}"]
             options = ("seconds", "retries", "deadly", "leaks", "ending")
             call = task.s(**{name: getattr(self, name) for name in options})
+        if project := (None, None, "acme", "globex")[zlib.crc32(self.id.encode()) % 4]:
+            call = call.set(project=project)
         return call.set(task_id=self.id, model=self.model, lane=self.lane, countdown=self.countdown or None)
 
 

@@ -81,7 +81,8 @@ def test_of_endless_variants_only_the_latest_figures_are_kept(monkeypatch):
     for name in (name for number in range(10) for name in ("busy", f"v{number}")):
         job = {"request_dict": {}, "call": None, "eta": None, "queued_at": None, "id": "7f3a", "name": "draw"}
         figures.attempt(SimpleNamespace(key=QueueKey("batch", name), **job), "REVOKED")
-        figures.record(Record("crashed", SimpleNamespace(name=name, device=SimpleNamespace(label="GPU 0"))))
+        resident = SimpleNamespace(entry=SimpleNamespace(name=name), device=SimpleNamespace(label="GPU 0"))
+        figures.record(Record("crashed", resident))
     activity = figures.activity([], [])
     kept = [("busy", 10), ("v8", 1), ("v9", 1)]
     assert [(each["model"], each["tasks"]["REVOKED"]) for each in activity["series"]] == kept

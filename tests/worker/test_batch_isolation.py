@@ -27,6 +27,11 @@ def reading(setup, what, **options):
     return Together(setup, calls)
 
 
+def batches(sent):
+    """Sorted, since projects take turns."""
+    return sorted(map(sorted, sent.batches))
+
+
 def saved(setup):
     with closing(setup.tasks.connect()) as database:
         return [name for (name,) in database.execute("delete from labels returning name")]
@@ -43,7 +48,7 @@ def test_the_function_is_one_plain_call_on_the_main_stack(setup):
 def test_reading_the_project_splits_the_batch_by_project(setup, what):
     sent = reading(setup, what)
     assert sent.values == PROJECTS
-    assert sent.batches[-2:] == [["a", "c"], ["b", "d"]]
+    assert sorted(sent.batches[-2:]) == [["a", "c"], ["b", "d"]]
     assert "from its request in self.batch_requests" in setup.worker.log
 
 
@@ -60,13 +65,13 @@ def test_the_requests_id_is_each_items_own(setup):
 def test_what_holds_for_every_item_is_read_without_a_split(setup):
     sent = reading(setup, "tenant", headers={"tenant": "t1"})
     assert sent.values == [["t1", "t1", "batch"]] * 4
-    assert sent.batches == [list("abcd")]
+    assert batches(sent) == [list("abcd")]
 
 
 def test_log_lines_and_new_tasks_belong_to_the_batch_and_leave_it_whole(setup):
     for what in ("log", "send"):
         sent = reading(setup, what)
-        assert (sent.values, sent.batches) == ([None] * 4, [list("abcd")])
+        assert (sent.values, batches(sent)) == ([None] * 4, [list("abcd")])
     assert "customers.read[batch-" in setup.worker.log
     [child] = wait_until(lambda: notes("child", word="sent"))
     assert child["parent"].startswith("batch-")
@@ -74,7 +79,7 @@ def test_log_lines_and_new_tasks_belong_to_the_batch_and_leave_it_whole(setup):
 
 def test_changing_the_request_is_for_one_item(setup):
     sent = reading(setup, "cut")
-    assert (sent.values, sent.batches) == ([None] * 4, [[word] for word in "abcd"])
+    assert (sent.values, batches(sent)) == ([None] * 4, [[word] for word in "abcd"])
 
 
 @pytest.mark.parametrize("state", ["SUCCESS", "FAILURE", "REVOKED"])
@@ -89,7 +94,7 @@ def test_a_final_state_without_an_id_reaches_only_the_item_that_asks_for_it(setu
 def test_batch_requests_has_each_items_request(setup):
     sent = Together(setup, (setup.tasks.each.s(own).set(project=own) for own in PROJECTS))
     assert sent.values == [list(pair) for pair in zip(sent.ids, PROJECTS, strict=True)]
-    assert sent.batches == [PROJECTS]
+    assert batches(sent) == [sorted(PROJECTS)]
     eager = setup.tasks.each.apply(["x"], project="acme")
     assert setup.tasks.each("x") == [None, None]
     assert eager.get() == [eager.id, "acme"]
@@ -220,9 +225,9 @@ def test_what_hooks_set_up_for_one_item_is_never_taken_for_anothers(setup):
         ["acme", "acme", "acme", "STARTED"],
     ]
     assert repr(refused) == "ConnectionError('not this one')"  # as in Celery, autoretry_for doesn't apply
-    assert sent.batches == [["a", "c"], ["b"]]
+    assert batches(sent) == [["a", "c"], ["b"]]
     assert sorted(word for _, word in sent.steps) == ["a", "b", "c"]
-    wait_until(lambda: [each["word"] for each in notes("success", own=True)] == ["a", "c", "b"])
+    wait_until(lambda: sorted(each["word"] for each in notes("success", own=True)) == ["a", "b", "c"])
 
 
 def test_a_context_variable_that_differs_splits_the_batch_and_says_so(setup):
