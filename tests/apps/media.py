@@ -37,7 +37,7 @@ def hold(model, gate, *_):
     return gate
 
 
-@gpu_task(name="media.reflect", model=mirror, arrays=True)
+@gpu_task(name="media.echo", model=mirror, arrays=True)
 def echo(model, value):
     return value
 
@@ -86,6 +86,6 @@ def fail(model, *_):
     raise KeyError("no such frame")
 
 
-@app.task(name="media.on_the_cpu")
+@app.task(name="media.ordinary")
 def ordinary(value):
     return value

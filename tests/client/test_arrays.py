@@ -110,7 +110,7 @@ def test_a_3_mb_image_takes_about_4_in_the_backend(media):
 @pytest.mark.slow
 def test_submit_prints_all_of_an_array(media):
     given = typed_json.dumps(np.arange(2000))
-    assert json.loads(media.celery("gpu", "submit", "media.reflect", given, "--wait").stdout) == list(
+    assert json.loads(media.celery("gpu", "submit", "media.echo", given, "--wait").stdout) == list(
         range(2000)
     )
 
@@ -130,7 +130,7 @@ def test_arrays_pass_through_chains_chords_and_ordinary_tasks(media):
     assert same(np.stack(both), np.stack([array, 2 * array]))
     assert all(map(same, get(group(tasks.echo.s(array), tasks.echo.s(-array)).delay()), [array, -array]))
     assert same(asyncio.run(asyncio.wait_for(tasks.echo.delay(array), 60)), array)
-    assert same(get(media.app.send_task("media.reflect", [array], queue="batch")), array)
+    assert same(get(media.app.send_task("media.echo", [array], queue="batch")), array)
 
 
 def test_items_share_a_batch_only_if_their_other_arrays_are_equal_throughout(media):
@@ -192,7 +192,7 @@ def test_tensors_travel_and_the_worker_itself_never_imports_pytorch(media):
     for sent, back in zip(tensors, get(tasks.echo.delay(tensors)), strict=True):
         assert (type(back), back.dtype) == (torch.Tensor, sent.dtype) and torch.equal(back, sent)
     assert torch.equal(get(tasks.double.delay(grid, retry=True)), 2 * grid)
-    assert torch.equal(get(media.app.send_task("media.reflect", [grid], queue="batch")), grid)
+    assert torch.equal(get(media.app.send_task("media.echo", [grid], queue="batch")), grid)
     assert get(tasks.listed.delay(grid)) == grid.tolist()
     with pytest.raises(EncodeError, match="dense tensor"):
         tasks.echo.delay(grid.to_sparse())
