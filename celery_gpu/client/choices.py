@@ -7,7 +7,7 @@ from typing import Any
 from ..core import headers
 from ..core.lanes import Lanes
 from ..errors import ConfigurationError
-from ..models.model import find_model, get_model, resolve_model
+from ..models.model import GpuModel, find_model, get_model, name_of, resolve_model
 from ..models.sets import for_task
 from .plugin import installed
 
@@ -80,21 +80,39 @@ def with_inherited(app: Any, task: TaskOptions | None, options: Mapping[str, Any
     for name, choice in inherited.items():
         if name in own or options.get(name) is not None:
             continue
-        if name != "model" or _shares_first_model(app, task, choice["tasks"]):
+        if name != "model":
             options[name] = choice["value"]
+        elif (model := _inherited_model(app, task, choice["value"], choice["tasks"])) is not None:
+            options[name] = model
     return options
 
 
-def _shares_first_model(app: Any, task: TaskOptions | None, names: list[str]) -> bool:
-    """Whether `task` is declared on the same model as the first GPU task in `names`."""
+def _inherited_model(app: Any, task: TaskOptions | None, chosen: Any, names: list[str]) -> Any:
+    """What `task` takes of a choice for the first GPU task in `names`, by the models that they share."""
     if task is None:
-        return len(names) == 1
+        return chosen if len(names) == 1 else None
     known = (options_of(app.tasks.get(name)) for name in names)
     first = next((each for each in known if each and not each.bare), None)
     if first is None or task.bare:
-        return False
-    variants = {each.model.partition(":")[2].strip().lower() for each in (first, task)} - {""}
-    return find_model(first.model) is find_model(task.model) and len(variants) < 2
+        return None
+    if find_model(first.model) is find_model(task.model):
+        return chosen if _variants_agree(first.model, task.model) else None
+    declared, own = _parts(first.model), _parts(task.model)
+    changes = {
+        model: part
+        for model, part in _parts(name_of(chosen)).items()
+        if model in declared and model in own and ":" in part and _variants_agree(declared[model], own[model])
+    }
+    return name_of([*(own | changes).values()]) if changes else None
+
+
+def _parts(name: str) -> dict[GpuModel[Any], str]:
+    model = find_model(name)
+    return {each: part for part, each in model.parts(name).items()} if model else {}
+
+
+def _variants_agree(*names: str) -> bool:
+    return len({name.partition(":")[2].strip().lower() for name in names} - {""}) < 2
 
 
 def own_queue(lanes: Lanes, queue: Any) -> tuple[str, str] | None:

@@ -109,6 +109,11 @@ def edit(speakers, grammar, writer):
     return seen(speakers, grammar, writer)
 
 
+@gpu_task(name="studio.write", model="writer:x")
+def write(writer):
+    return seen(writer)
+
+
 @gpu_task(name="studio.nested", model=[speech, speakers])
 def nested(speech, speakers):
     return [seen(speech, speakers), one(), backwards(), mixed()]

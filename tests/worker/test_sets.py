@@ -77,6 +77,19 @@ def test_each_model_has_its_own_variant_and_a_switch_needs_no_load(setup):
     assert other["names"] == ["speakers", "grammar:de", "writer:y"]
 
 
+def test_a_variant_on_a_chain_reaches_its_model_inside_and_outside_sets(setup):
+    def names(steps, model):
+        last = steps.apply_async(model=model)
+        return [get(each)["names"] for each in (last.parent, last)]
+
+    edit, write = setup.tasks.edit.si(), setup.tasks.write.si()
+    in_set = ["speakers", "grammar:en", "writer:y"]
+    assert names(write | edit, "writer:y") == [["writer:y"], in_set]
+    assert names(edit | write, "writer:y") == [in_set, ["writer:y"]]
+    assert names(edit | write, in_set) == [in_set, ["writer:y"]]
+    assert names(edit | write, "grammar:de") == [["speakers", "grammar:de", "writer:x"], ["writer:x"]]
+
+
 def test_calls_inside_a_runner_reuse_its_models_and_load_only_the_others(setup):
     own, one, backwards, mixed = get(setup.tasks.nested.delay())
     speech, speakers = own["ids"]
