@@ -49,6 +49,7 @@ class Cancellation:
         self._models = {name.replace(" ", "").lower() for name in given.get("model", ())}
         self._tasks = {name.lower() for name in given.get("task", ())}
         self._accept = prepare_accept_content(self._app.conf.accept_content)
+        self._seen: set[str] = set()
         self._queues = [
             queue["name"]
             for queue in read_queues(admin, lanes, [])
@@ -112,7 +113,7 @@ class Cancellation:
                 ignores = _trace.get_actual_ignore_result(task or self._app.Task, context)
                 stores = not ignores or bool(task and task.store_errors_even_if_ignored)
                 requests = by_backend.setdefault((task or self._app).backend, [])
-                requests += [(each, stores) for each in (context, *_in_later_groups(context.chain))]
+                requests += [(each, stores) for each in (context, *_in_later_groups(context, self._seen))]
             for backend, requests in by_backend.items():
                 mark_revoked(backend, requests, TaskRevokedError("cancelled"))
         except BaseException as error:
@@ -147,10 +148,27 @@ class Cancellation:
         return NothingToCancel(f"No waiting task has {self}, so nothing was cancelled. {hint}")
 
 
-def _in_later_groups(chain: Any) -> list[Any]:
-    """Celery passes a failure along a chain, but not into its groups."""
-    steps = chain if isinstance(chain, list) else ()
-    nested = [step for step in steps if isinstance(step, dict) and step.get("subtask_type")]
+def _in_later_groups(context: Any, seen: set[str]) -> list[Any]:
+    """Celery passes a failure along a chain, also from a chord's body, but not into its groups.
+
+    `seen` holds the steps that have been followed, since all parts of a chord carry the same body.
+    """
+    nested, left = [], [{"chain": context.chain, "chord": context.chord}]
+    while left:
+        if not isinstance(options := left.pop(), dict):
+            continue
+        chain, body = options.get("chain"), options.get("chord")
+        steps = [step for step in chain if isinstance(step, dict)] if isinstance(chain, list) else []
+        nested += [step for step in steps if step.get("subtask_type")]
+        if isinstance(body, dict):
+            steps.append(body)
+        for step in steps:
+            later = step.get("options")
+            if not isinstance(later, dict) or not (later.get("chain") or later.get("chord")):
+                continue
+            if (key := str(later.get("task_id"))) not in seen:
+                seen.add(key)
+                left.append(later)
     return [Context(id=each) for each in ids_in(nested)]
 
 

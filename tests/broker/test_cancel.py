@@ -81,6 +81,15 @@ def test_callers_chains_and_chords_are_released_and_running_tasks_go_on(start):
     assert sorted(entry["word"] for entry in notes("run")) == ["kept", "soon", "wait:go"]
 
 
+@only_redis
+def test_a_group_that_follows_a_chord_is_released(setup):
+    do = setup.tasks.do
+    for parts in ([do.s(), do.s()], [do.s() | do.s(), do.s() | do.s()]):
+        last = (chord(parts, do.s()) | group(do.s(), do.s())).delay()
+        assert celery_gpu.cancel(setup.app, lane="batch") == 2
+        assert [each.state for each in last.results] == ["REVOKED"] * 2
+
+
 @pytest.mark.slow
 def test_the_command_asks_first_and_says_when_nothing_matches(setup, broker):
     for _ in range(3):
