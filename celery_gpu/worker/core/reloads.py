@@ -116,12 +116,14 @@ class Reloads:
         size = old.reserved if old.exclusive else max(map(entry.size_on, old.devices))
         # Two residents of a server that the worker did not start would be one and the same.
         alone = old.exclusive or entry.exclusive or traits.attached or traits.remote
-        shares = {} if alone else (yield from self._room_beside(old, size))
+        lost: list[str] = []
+        shares = {} if alone else (yield from self._room_beside(old, size, lost))
         if not _is_worth_replacing(old):
             self._release(shares)
             return None
         if shares:
-            return (yield from self._load(old, size, shares, "The old weights stay."))
+            but = f", but not those of {', '.join(lost)}, evicted to make room" if lost else ""
+            return (yield from self._load(old, size, shares, f"The old weights stay{but}."))
         in_ram = all(self._ram.for_load(old))
         self._catalog.change(entry, reloading=f"{_REPLACED}, with no room for two copies")
         try:
@@ -160,8 +162,8 @@ class Reloads:
 
     # Memory
 
-    def _room_beside(self, old: Resident, size: int) -> Steps[Shares]:
-        """Models that no task wants make room."""
+    def _room_beside(self, old: Resident, size: int, lost: list[str]) -> Steps[Shares]:
+        """Models that no task wants make room. `lost` gets those whose old weights can't be had again."""
         read: list[None] = []
         self._readings.read(old.devices, lambda: read.append(None))
         yield from _until(lambda: read, "it waits for the ledger")
@@ -169,15 +171,24 @@ class Reloads:
         for device in old.devices:
             lacking, here = size - device.usage.room, self._residents.on(device)
             unwanted = (each for each in here if each is not old and self._is_unwanted(each))
-            for each in sorted(unwanted, key=lambda each: (each.ready, each.since)):
+            for each in sorted(
+                unwanted, key=lambda each: (self._is_last_copy(each, old), each.ready, each.since)
+            ):
                 if lacking > 0:
                     victims[each], lacking = None, lacking - each.reserved
             if lacking > 0 or device.crowded or device.device.one_process:
                 return {}
+        lost += [each.name for each in victims if self._is_last_copy(each, old)]
         for each in victims:
             self._evictions.evict(each, f"to make room for reloading {old.name}", for_good=True)
         yield from _until(lambda: all(each.phase != "evicting" for each in victims), "it waits for memory")
         return (yield from self._reserve(old, size))
+
+    def _is_last_copy(self, other: Resident, old: Resident) -> bool:
+        """Whether it has a model of `old`'s, as another variant or in another set, that RAM doesn't keep."""
+        models = {part.model.name for part in old.entry.parts}
+        parts = zip(other.entry.parts, self._ram.for_load(other), strict=True)
+        return other.staying and any(part.model.name in models and not copy for part, copy in parts)
 
     def _is_unwanted(self, resident: Resident) -> bool:
         if resident.phase != "idle":

@@ -76,6 +76,22 @@ def test_an_idle_model_makes_room_for_the_second_copy():
     assert (names(worker), longest_gap(jobs) < 0.3) == (["a"], True)
 
 
+@pytest.mark.parametrize(("card", "kept"), [(40, ["a+b", "a+c"]), (35, ["a+b"])])
+def test_another_holder_of_the_old_weights_makes_room_last_and_is_named(card, kept):
+    bench = Bench()
+    for name, gib in {"a": 6, "b": 6, "c": 6, "other": 8}.items():
+        bench.model(name, gib)
+    sets = [bench.combine("a", "b"), bench.combine("a", "c")]
+    worker = bench.add_worker([bench.device(card)], alone=False)
+    for name in (*sets, "other"):
+        finish(bench, bench.send(f"batch.{name}"))
+    bench.load_faults["a+b"] = ["raise"]
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: reload.state == "failed")
+    assert [name for name in names(worker) if name != "other"] == kept
+    assert ("but not those of a+c" in reload.detail) == (len(kept) == 1)
+
+
 def test_a_running_task_ends_on_the_old_weights():
     bench, worker = loaded([24])
     long = bench.send("batch.a", 30)
