@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from ..core.to_builtin import plain
 from ..errors import ServerError, ServerRefused
 
 _LONGEST_QUOTE = 2000
@@ -51,6 +52,8 @@ class Api:
 
     @contextmanager
     def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        if "json" in options:
+            options["json"] = plain(options["json"])
         request = self._http.build_request(method, path, **options)
         try:
             with closing(self._transport.handle_request(request)) as response:

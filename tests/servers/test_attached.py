@@ -39,6 +39,14 @@ def test_no_request_makes_ollama_restart_the_model_at_another_size(load, serve):
     assert list(double.models) == ["Tiny:latest", "embedder:latest"]
 
 
+def test_arrays_in_a_request_are_sent_as_lists(load, serve):
+    numpy, double = pytest.importorskip("numpy"), serve(Ollama())
+    with load(ollama("tiny", url=double.url)) as resident, resident.for_task("t") as server:
+        server.post("/api/generate", {"prompt": "hi", "context": numpy.arange(2), "seed": numpy.int64(7)})
+    body = double.sent_to("/api/generate")
+    assert [(each["context"], each["seed"]) for each in body if "seed" in each] == [([0, 1], 7)]
+
+
 def test_an_ollama_model_is_held_by_a_lease_that_never_loads_it(load, serve, monkeypatch):
     monkeypatch.setattr("celery_gpu.servers.backends.ollama.RENEW_EVERY", 0)
     double = serve(Ollama())
