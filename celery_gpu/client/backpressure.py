@@ -84,6 +84,11 @@ class Backpressure:
             self._depths[lane.name][model] += 1
             held[waits_as], self._weights[lane.name] = own + 1, weights
 
+    def forget(self) -> None:
+        """What was read no longer holds, so the next task asks the broker."""
+        with self._lock:
+            self._read_at = -_PACES_LAST
+
     def _warn(self, lane: str, state: str) -> None:
         now = time.monotonic()
         if now - self._warned_at.get(lane, -_WARN_EVERY) >= _WARN_EVERY:

@@ -33,7 +33,9 @@ def cancel(
     """
     plugin = plugin_for(real_app(app or current_app()))
     with contextlib.closing(open_admin(plugin.app, plugin.settings)) as admin:
-        return Cancellation(plugin, admin, project=project, lane=lane, model=model, task=task).run()
+        count = Cancellation(plugin, admin, project=project, lane=lane, model=model, task=task).run()
+    plugin.backpressure.forget()
+    return count
 
 
 class Cancellation:

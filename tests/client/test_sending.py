@@ -227,6 +227,14 @@ def test_a_lane_with_a_max_depth_warns_and_then_refuses_new_work_only(setup, ano
     assert depth(setup, "realtime.small") == 1
 
 
+def test_a_project_can_send_again_as_soon_as_it_has_cancelled(setup, another_app, monkeypatch):
+    monkeypatch.setattr("celery_gpu.client.backpressure._DEPTHS_LAST", 60)
+    app = another_app(gpu_projects={"acme": {"max_depth": 1}})
+    for _ in range(2):
+        app.tasks["do"].apply_async(project="acme")
+        assert celery_gpu.cancel(app, project="acme") == 1
+
+
 def test_a_lane_with_a_max_wait_refuses_by_measured_times_and_lets_chains_finish(launch):
     lanes = '{"realtime": {}, "interactive": {}, "batch": {"max_wait": "1s"}}'
     setup = launch("lab", *LANES, env={"CELERY_GPU_LANES": lanes, "CELERY_GPU_LEASE": "2s"})
