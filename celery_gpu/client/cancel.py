@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeIs
 
 from celery import Celery, signals
 from celery.app import trace
@@ -153,25 +153,26 @@ class Cancellation:
 def _in_later_groups(context: Any, seen: set[str]) -> list[Any]:
     """Celery passes a failure along a chain, also from a chord's body, but not into its groups.
 
-    `seen` holds the steps that have been followed, since all parts of a chord carry the same body.
+    `seen` holds the bodies that have been followed, since all parts of a chord carry the same one.
     """
     nested, left = [], [{"chain": context.chain, "chord": context.chord}]
+    visited = set()  # a pickle can hold itself
     while left:
-        if not isinstance(options := left.pop(), dict):
+        if id(options := left.pop()) in visited:
             continue
+        visited.add(id(options))
         chain, body = options.get("chain"), options.get("chord")
-        steps = [step for step in chain if isinstance(step, dict)] if isinstance(chain, list) else []
-        nested += [step for step in steps if step.get("subtask_type")]
-        if isinstance(body, dict):
+        steps = [step for step in chain if _is_signature(step)] if isinstance(chain, list) else []
+        if _is_signature(body) and (key := next(ids_in(body), "")) not in seen:
+            seen.add(key)
             steps.append(body)
-        for step in steps:
-            later = step.get("options")
-            if not isinstance(later, dict) or not (later.get("chain") or later.get("chord")):
-                continue
-            if (key := str(later.get("task_id"))) not in seen:
-                seen.add(key)
-                left.append(later)
+        nested += [step for step in steps if step.get("subtask_type")]
+        left += [step["options"] for step in steps]
     return [Context(id=each) for each in ids_in(nested)]
+
+
+def _is_signature(step: Any) -> TypeIs[dict[str, Any]]:
+    return isinstance(step, dict) and isinstance(step.get("options"), dict)
 
 
 def _names(kind: str, value: Any) -> list[str]:

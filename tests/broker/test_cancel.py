@@ -84,8 +84,12 @@ def test_callers_chains_and_chords_are_released_and_running_tasks_go_on(start):
 @only_redis
 def test_a_group_that_follows_a_chord_is_released(setup):
     do = setup.tasks.do
-    for parts in ([do.s(), do.s()], [do.s() | do.s(), do.s() | do.s()]):
-        last = (chord(parts, do.s()) | group(do.s(), do.s())).delay()
+    for whole in (
+        chord([do.s(), do.s()], do.s()) | group(do.s(), do.s()),
+        chord([do.s() | do.s(), do.s() | do.s()], do.s()) | group(do.s(), do.s()),
+        chord([do.s(), do.s()], do.s() | group(do.s(), do.s())),
+    ):
+        last = whole.delay()
         assert celery_gpu.cancel(setup.app, lane="batch") == 2
         assert [each.state for each in last.results] == ["REVOKED"] * 2
 
