@@ -140,7 +140,7 @@ def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        extra = name.replace("_", "-")
+        package = name.replace("_", "-")
         raise ConfigurationError(
-            f"This model needs {error.name} on its workers: pip install torch 'celery-gpu[{extra}]'."
+            f"This model needs {error.name} on its workers: pip install torch {package}"
         ) from error

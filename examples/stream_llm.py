@@ -1,6 +1,6 @@
 """A small language model's answer, streamed from a worker to the terminal.
 
-$ pip install torch 'celery-gpu[transformers,local-redis]'
+$ pip install torch '.[transformers,local-redis]'     # in the clone
 $ python -m examples.stream_llm "Why is the sky blue?"
 
 It starts a private Redis and a worker, on a GPU if there is one, and stops them afterwards.

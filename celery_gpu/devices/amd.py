@@ -17,7 +17,7 @@ from .base import CONTEXT, HEADROOM, Device, Reading, no_preallocation
 # ROCr applies its variable first. HIP then picks from what is left, by its own variable or else by CUDA's.
 ROCR, HIP = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
-INSTALL = "Install ROCm 6.4 or later and the amdsmi of that version (`pip install 'celery-gpu[amd]'`)"
+INSTALL = "Install ROCm 6.4 or later and the amdsmi of that version (`pip install amdsmi`)"
 
 _CONTROL_DEVICE = Path("/dev/kfd")
 

@@ -19,7 +19,7 @@ def extend(application: Any) -> Any:
         return application
     if flower.VERSION < _OLDEST:
         logger.warning(
-            "No GPUs tab: it needs Flower 2.2, and this is %s. Run: pip install 'celery-gpu[flower]'",
+            "No GPUs tab: it needs Flower 2.2, and this is %s. Run: pip install 'flower~=2.2.0'",
             flower.__version__,
         )
     else:

@@ -53,7 +53,7 @@ def _server(rest: str) -> Location:
     if not importlib.util.find_spec("psycopg"):
         raise ConfigurationError(
             "gpu_database_url names PostgreSQL, whose driver is missing. "
-            "Run `pip install 'celery-gpu[postgresql]'`."
+            "Run `pip install 'psycopg[binary]'` (the `postgresql` extra)."
         )
     # A password may hold @, / and ? as they are, so options begin only after the last @.
     cut = rest.find("?", rest.rfind("@") + 1)

@@ -96,6 +96,6 @@ def _library(repository: Repository, module: str = "") -> Any:
         return importlib.import_module(f"huggingface_hub{module}")
     except ImportError as error:
         raise SizingError(
-            f"The repository {repository.id!r} needs huggingface_hub: pip install 'celery-gpu[huggingface]'. "
+            f"The repository {repository.id!r} needs the `huggingface` extra: pip install huggingface_hub. "
             f"If it is a path, write './{repository.id}'."
         ) from error

@@ -122,4 +122,4 @@ def test_an_app_without_the_plugin_and_an_old_flower_are_left_alone(monkeypatch,
     monkeypatch.setitem(installed, app, None)
     monkeypatch.setattr(flower, "VERSION", (2, 0, 1))
     assert vars(extend(application)) == {"capp": app}
-    assert "celery-gpu[flower]" in caplog.text
+    assert "pip install 'flower" in caplog.text

@@ -127,9 +127,9 @@ def test_without_amdsmi_only_a_worker_that_asks_for_gpus_stops(smi, monkeypatch,
     assert discover("auto", lanes_named=False) == []
     [device] = find()
     assert (device.label, pinning(device.env)) == ("CPU", ["", "", ""])
-    assert "celery-gpu[amd]" in caplog.text
+    assert "pip install amdsmi" in caplog.text
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
-    with pytest.raises(DeviceError, match=r"HIP_VISIBLE_DEVICES='0' asks for GPUs.*celery-gpu\[amd\]"):
+    with pytest.raises(DeviceError, match=r"HIP_VISIBLE_DEVICES='0' asks for GPUs.*pip install amdsmi"):
         find()
 
 

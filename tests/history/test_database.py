@@ -162,5 +162,5 @@ def test_a_url_that_cannot_work_is_refused_with_the_fix(given, advice):
 
 def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(ConfigurationError, match=r"celery-gpu\[postgresql\]"):
+    with pytest.raises(ConfigurationError, match=r"pip install 'psycopg"):
         locate("postgresql://db/shop", None)

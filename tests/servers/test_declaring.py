@@ -78,7 +78,7 @@ def test_a_module_that_is_imported_twice_may_declare_its_server_twice():
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
-    with pytest.raises(ConfigurationError, match=r"pip install 'celery-gpu\[servers\]'"):
+    with pytest.raises(ConfigurationError, match=r"pip install httpx h11"):
         ollama("m").estimate()
 
 

@@ -39,7 +39,7 @@ def test_a_pipeline_on_several_cards_is_held_to_its_reservation_on_each(load, mo
 def test_a_missing_library_names_the_extra(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     model = huggingface.pipeline("summarization", "owner/name")
-    with pytest.raises(ConfigurationError, match=r"celery-gpu\[transformers\]"), load(model):
+    with pytest.raises(ConfigurationError, match=r"pip install torch transformers"), load(model):
         pass
 
 

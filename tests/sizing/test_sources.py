@@ -130,7 +130,7 @@ def test_what_the_hub_refuses_is_explained(hub, error, message):
 
 def test_a_missing_library_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub.constants", None)
-    with pytest.raises(SizingError, match=r"pip install 'celery-gpu\[huggingface\]'"):
+    with pytest.raises(SizingError, match=r"pip install huggingface_hub"):
         estimate("acme/tiny")
 
 

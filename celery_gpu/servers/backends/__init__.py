@@ -14,7 +14,7 @@ def open_backend(spec: Spec) -> Backend:
             import_module(library)
     except ImportError as error:
         raise ConfigurationError(
-            f"The server {spec.name!r} needs {error.name}: pip install 'celery-gpu[servers]'."
+            f"The server {spec.name!r} needs {error.name}: pip install httpx h11 (the `servers` extra)."
         ) from error
     backend: Backend = import_module(f"{__name__}.{spec.kind}").BACKEND(spec)
     return backend
