@@ -1,4 +1,4 @@
-"""A sweep of training runs, two at a time, while the same card answers realtime calls.
+"""A sweep of training runs, two at a time, while the same GPU answers realtime calls.
 
 $ celery -A sweep worker -Q realtime,batch
 $ python sweep.py

@@ -10,7 +10,7 @@ def fine_tune(examples: dict[str, str], learning_rate: float = 2e-4, steps: int 
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # a runner sees only the card reserved for it
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # a runner sees only the GPU reserved for it
     names = sorted(set(examples.values()))
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     network = AutoModelForSequenceClassification.from_pretrained(BASE, id2label=dict(enumerate(names)))
