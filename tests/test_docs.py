@@ -18,7 +18,8 @@ from celery_gpu.core.settings import Settings
 from celery_gpu.models.model import models
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "examples/README.md"]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
@@ -53,15 +54,38 @@ def commands(group, prefix="gpu"):
             yield from commands(command, f"{prefix} {name}")
 
 
-def test_every_command_and_flag_is_in_the_manual():
-    manual = "\n".join(page.read_text() for page in PAGES)
-    missing = [name for name, _ in commands(gpu) if not re.search(rf"(gpu |`){name[4:]}\b", manual)]
-    for name, command in commands(gpu):
-        options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
-        missing += [
-            f"{name} {each.opts[0]}" for each in options if not any(flag in manual for flag in each.opts)
-        ]
-    assert missing == []
+def test_every_command_is_listed():
+    page = (ROOT / "docs/commands.md").read_text()
+    listed = [name for name, _ in commands(gpu) if re.search(rf"`{name.removeprefix('gpu ')}\b", page)]
+    assert listed == [name for name, _ in commands(gpu)]
+
+
+def test_the_commands_that_pages_show_have_those_flags():
+    known = {name: {flag for each in it.params for flag in each.opts} for name, it in commands(gpu)}
+    names = "|".join(sorted(known, key=len, reverse=True))
+    shown = re.findall(rf"celery (?:-A \w+ )?({names})\b([^`#\n]*)", "\n".join(map(Path.read_text, PAGES)))
+    used = {(name, flag) for name, rest in shown for flag in re.findall(r" (--?[a-z][\w-]*)", rest)}
+    assert used
+    assert [(name, flag) for name, flag in used if flag not in known[name]] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = MANUAL[0].read_text()
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_nothing_tells_users_to_fetch_the_package_by_name():
+    """It is not on PyPI, where anybody could take that name."""
+    paths = [*PAGES, *ROOT.glob("celery_gpu/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    assert [path for path in paths if re.search(r"pip install[^`#\n]*celery[-_]gpu", path.read_text())] == []
+
+
+def test_the_files_and_functions_in_the_architectures_walks_exist():
+    page = (ROOT / "docs/architecture.md").read_text().partition("## The worker")[2].partition("\n## ")[0]
+    worker = ROOT / "celery_gpu/worker"
+    assert [name for name in re.findall(r"`([\w./]+\.py)`", page) if not (worker / name).exists()] == []
+    for owner, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", page):
+        assert f"def {method}(" in (worker / f"core/{owner.lower()}.py").read_text()
 
 
 def test_the_errors_that_troubleshooting_quotes_are_in_the_source():
@@ -78,7 +102,9 @@ def test_the_errors_that_troubleshooting_quotes_are_in_the_source():
     assert [text for text in texts if text not in source] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     for target in re.findall(
         r"\]\((?!https?:)(.*?)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)

@@ -67,8 +67,8 @@ def test_the_extras_that_messages_and_docs_name_exist_and_each_is_described():
     page = (ROOT / "docs/deploying.md").read_text().partition("| Extra |")[2].partition("\n\n")[0]
     assert set(re.findall(r"^\| `([\w-]+)`", page, re.MULTILINE)) == extras
     for path in [*ROOT.glob("celery_gpu/**/*.py"), *ROOT.glob("docs/*.md"), ROOT / "README.md"]:
-        for named in re.findall(r"celery-gpu\[([\w,-]+)\]", path.read_text()):
-            assert set(named.split(",")) <= extras, path
+        for named in re.findall(r'(?:"\.|clone)\[([\w,-]+)\]|`([\w-]+)`\s+\[?extra', path.read_text()):
+            assert set("".join(named).split(",")) <= extras, path
 
 
 def test_sending_a_task_needs_nothing_that_only_posix_has(gpu_redis):
