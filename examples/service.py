@@ -18,7 +18,7 @@ from typing import Annotated, Literal
 
 import numpy
 from celery import Celery, group
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
@@ -87,7 +87,7 @@ async def call(project: Customer, audio: Audio):
 
 
 @api.post("/backlog", status_code=202)
-def flood(project: Customer, audio: Audio, copies: int):
+def flood(project: Customer, audio: Audio, copies: Annotated[int, Query(ge=1, le=1000)]):
     return {"queued": len(group(review.s(audio) for _ in range(copies)).apply_async(project=project))}
 
 

@@ -64,7 +64,12 @@ class Backpressure:
             limits = []
             if lane.max_depth:
                 state = f"holds {depth} tasks, and its max_depth is {lane.max_depth}"
-                limits.append((max(ahead, depth / _MOST_OVER) / lane.max_depth, state))
+                # A group is never refused in the middle, and must not shut the others out.
+                counted = depth
+                if depth > lane.max_depth:
+                    counted = sum(min(each, lane.max_depth) for each in held.values())
+                share = max(ahead, counted / _MOST_OVER)
+                limits.append((share / lane.max_depth, state))
             if lane.max_wait:
                 limit = format_duration(lane.max_wait)
                 state = f"has an expected wait of {format_duration(wait)}, and its max_wait is {limit}"

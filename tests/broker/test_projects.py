@@ -10,6 +10,7 @@ from celery.exceptions import WorkerLostError
 
 import celery_gpu
 from celery_gpu.broker.amqp import names
+from celery_gpu.client.plugin import plugin_for
 from celery_gpu.core.projects import label_of, parse_projects
 from celery_gpu.errors import ConfigurationError, LaneFull
 from celery_gpu.testing import wait_until
@@ -125,6 +126,16 @@ def test_a_flood_gets_only_its_own_project_refused(start):
     with pytest.raises(LaneFull, match="holds 12 tasks"):  # twice the limit
         send(setup, None)
     assert waiting(setup) == 12
+
+
+def test_a_group_far_past_the_limit_shuts_out_only_its_own_project(start):
+    setup = start(workers=0, env={"CELERY_GPU_LANES": '{"batch": {"max_depth": 6}}'})
+    group(setup.tasks.do.s() for _ in range(30)).apply_async(project="flood")
+    plugin_for(setup.app).backpressure.forget()
+    with pytest.raises(LaneFull, match="holds 30 tasks"):
+        send(setup, "flood")
+    send(setup, "newcomer", 3)
+    assert waiting(setup) == 33
 
 
 @pytest.mark.slow

@@ -19,11 +19,9 @@ def shared(module_launch):
 
 
 @pytest.fixture
-def setup(shared, monkeypatch):
+def setup(shared):
     """One worker for the module, with an empty card at the start of each test."""
     shared.app.set_current()
-    for name in [name for name in shared.app.tasks if not name.startswith(("commands.", "celery."))]:
-        monkeypatch.delitem(shared.app.tasks, name)  # other tests' tasks would make short names ambiguous
     yield shared
     for gate in ("go", "load-left"):
         flag(gate).touch()

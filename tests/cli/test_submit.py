@@ -6,6 +6,13 @@ from celery_gpu.errors import ConfigurationError
 from .support import gpu, gpu_json
 
 
+@pytest.fixture(autouse=True)
+def _only_its_own_tasks(shared, monkeypatch):
+    """Those of other tests' apps would make short names ambiguous."""
+    for name in [name for name in shared.app.tasks if not name.startswith(("commands.", "celery."))]:
+        monkeypatch.delitem(shared.app.tasks, name)
+
+
 @pytest.mark.parametrize(
     ("task", "words", "args", "kwargs"),
     [
