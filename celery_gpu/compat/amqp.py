@@ -11,6 +11,7 @@ from amqp.serialization import dumps
 
 _Message: Any = Message
 _ROOM = 128_000  # of a frame's 131,072 bytes; the other properties may take the rest
+_MARKS = 2000
 
 
 def read_through(connection: Any, read: Callable[..., None]) -> None:
@@ -43,6 +44,11 @@ def sendable(headers: dict[str, Any], keep: Container[str] = ()) -> dict[str, An
     names = sorted(sizes, key=lambda name: (name not in keep, sizes[name]))
     totals = itertools.accumulate(sizes[name] for name in names)
     return {name: headers[name] for name, total in zip(names, totals, strict=True) if total <= _ROOM}
+
+
+def fit_with_marks(headers: dict[str, Any]) -> bool:
+    """Whether a frame has room for them and for those that a worker adds. py-amqp names what it can't write."""
+    return not _ROOM - _MARKS < _size(headers) < math.inf
 
 
 def _size(headers: dict[str, Any]) -> float:

@@ -5,7 +5,9 @@ import time
 import pytest
 
 from celery_gpu.broker import DeadLetter, notices
+from celery_gpu.broker.amqp.connection import Connection
 from celery_gpu.core import headers
+from celery_gpu.errors import BrokerUnavailable, MessageTooLarge
 from celery_gpu.testing import wait_until
 
 from .support import waiting, words
@@ -181,3 +183,33 @@ def test_queues_that_were_not_declared_are_found_counted_and_purged(setup):
         }
         store.purge(["realtime.tuned:new", "batch.none"])
         wait_until(lambda: not store.find_queues())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broker", ["classic", "quorum"], indirect=True)
+def test_what_a_broken_claim_had_taken_is_not_held_for_ever(setup, monkeypatch):
+    def take(link, channel, queue, limit):
+        if queue == "batch.a":
+            raise ConnectionResetError
+        return stock(link, channel, queue, limit)
+
+    send(setup, *"ab")
+    hand, stock = setup.hand(), Connection.take
+    hand.intake.release(hand.claim(1), {headers.CRASHES: 1})  # to the front, which a claim reads first
+    wait_until(lambda: waiting(setup) == hand.listen().depths["batch.a"] == 2)
+    with monkeypatch.context() as patch, pytest.raises(BrokerUnavailable):
+        patch.setattr(Connection, "take", take)
+        hand.intake.claim("batch.a", 2)
+    wait_until(hand.reconnects)
+    assert sorted(words(hand.claim(2))) == list("ab")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broker", ["classic"], indirect=True)
+def test_headers_are_refused_unless_they_survive_being_put_back(setup):
+    with pytest.raises(MessageTooLarge, match="126 kB of headers"):
+        send(setup, "a", headers={"note": "x" * 127_000})
+    send(setup, "b", headers={"note": "x" * 124_000})
+    hand = setup.hand()
+    hand.intake.release(hand.claim(1), {headers.CRASHES: 1})
+    assert len(hand.claim(1)[0].message.headers["note"]) == 124_000

@@ -94,6 +94,9 @@ class Claims:
         self._acks, self._returns = [], []
         self.redelivery.open.clear()
         self.unacked.detach()
+        # Those of a call that the break has cut short would be found again, and then held for ever.
+        owned = set(self.condemned)
+        self.put_back([h for h in self.unacked.held if not (h.claimed or h.ending or h in owned)])
 
     # In
 

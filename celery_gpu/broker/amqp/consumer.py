@@ -381,5 +381,5 @@ class AmqpConsumer(Consumer):
 
 
 def _claim(held: Held) -> Claim:
-    queue = names.shared_queue(held.queue)
+    queue, held.claimed = names.shared_queue(held.queue), True
     return Claim(queue, messages.for_celery(held.raw, queue), held)

@@ -8,6 +8,7 @@ from amqp.exceptions import PreconditionFailed, RecoverableConnectionError
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
+from ...compat.amqp import fit_with_marks
 from ...core.settings import Settings
 from ...errors import BrokerUnavailable, MessageTooLarge
 from ..contents import project_of
@@ -30,6 +31,10 @@ class Sender:
         # RabbitMQ would drop an expired task in silence, where a worker revokes it and tells its caller.
         options.pop("expiration", None)
         options["headers"] = {**(options.get("headers") or {}), names.COPY: messages.new_key()}
+        if not fit_with_marks(options["headers"]):
+            raise MessageTooLarge(
+                "RabbitMQ has room for 126 kB of headers, and this task has more. Pass the data as an argument."
+            )
         connection = self._producer.connection
         try:
             if retry:

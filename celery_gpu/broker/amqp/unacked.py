@@ -27,6 +27,7 @@ class Held:
     source: str  # the queue, or its front
     raw: Any
     tag: int | None  # None once its connection has ended
+    claimed: bool = False  # the worker has been given it, and so will end it
     ending: bool = False
     started: bool = False  # with acks_late=False
 
