@@ -47,7 +47,7 @@ def sendable(headers: dict[str, Any], keep: Container[str] = ()) -> dict[str, An
 
 
 def fit_with_marks(headers: dict[str, Any]) -> bool:
-    """Whether a frame has room for them and for those that a worker adds. py-amqp names what it can't write."""
+    """Whether a frame has room for them and a worker's marks. py-amqp itself names what it can't write."""
     return not _ROOM - _MARKS < _size(headers) < math.inf
 
 

@@ -33,7 +33,7 @@ class Sender:
         options["headers"] = {**(options.get("headers") or {}), names.COPY: messages.new_key()}
         if not fit_with_marks(options["headers"]):
             raise MessageTooLarge(
-                "RabbitMQ has room for 126 kB of headers, and this task has more. Pass the data as an argument."
+                "RabbitMQ has room for 126 kB of headers, and this task has more. Use an argument."
             )
         connection = self._producer.connection
         try:
