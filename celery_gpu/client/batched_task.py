@@ -101,9 +101,12 @@ class BatchedTask[**P, R](GpuTask[P, R]):
             raise TypeError(f"{self.name}() is missing its item, {self.item_name!r}")
         return kwargs[self.item_name], (), {key: v for key, v in kwargs.items() if key != self.item_name}
 
-    def validated(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def validated(self, args: Sequence[Any], kwargs: dict[str, Any], request: Any) -> Any:
         """One call's arguments, as `pydantic=True` converts them."""
-        return self._through_pydantic(args, kwargs, lambda _, *converted: converted)
+        if not self._dump_pydantic_arguments:  # type: ignore[attr-defined]
+            return args, kwargs
+        with self.as_current(request):
+            return self._through_pydantic(args, kwargs, lambda _, *converted: converted)
 
     def call(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         item, rest, shared = self.split_item(args, kwargs)
@@ -119,7 +122,7 @@ class BatchedTask[**P, R](GpuTask[P, R]):
 
     def _call_part(self, model: Any, requests: list[Any], part: list[list[Any]]) -> Iterator[Any]:
         # Copies, since the function may change them before it asks for a split.
-        parts = [self.split_item(*self.validated(args, {})) for args in private_copy(part)]
+        parts = [self.split_item(*self.validated(args, {}, self.request)) for args in private_copy(part)]
         try:
             results = self.call_batch(model, requests, [item for item, *_ in parts], *parts[0][1:])
         except SplitBatch:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from importlib import resources
 from typing import Any
 
 from celery import states
 from celery.app.defaults import DEFAULTS
+from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend, SentinelBackend
 from celery.backends.rpc import RPCBackend
@@ -20,6 +22,7 @@ from .outages import always_be_patient
 
 STORE_RESULTS = HEADROOM.encode() + (resources.files(__package__) / "store_results.lua").read_bytes()
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)  # what Celery raises at a bad canvas
+_TEXT = {str, type(None)}
 _MAY_WAIT = "_result_may_wait"
 # ARGV: the value that was read, the new one, and the seconds it lasts (0 for ever).
 _SET_IF_UNCHANGED = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -94,7 +97,13 @@ def let_wait(request: Any) -> None:
 
 def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) -> None:
     """The results that may wait go to `collect(task_id, key, value)`, encoded as the backend would."""
-    stock = backend.mark_as_done
+    stock, timezone, extended = backend.mark_as_done, backend.app.timezone, backend.app.conf.result_extended
+
+    @functools.lru_cache(16)
+    def usual_meta(group: str | None, parent_id: str | None) -> dict[str, Any]:
+        """Building it takes a fifth of a short task's time."""
+        request = Context(group=group, parent_id=parent_id)
+        return dict(backend._get_result_meta(None, states.SUCCESS, None, request))
 
     def mark_as_done(
         task_id: str, result: Any, request: Any = None, store_result: bool = True, state: str = states.SUCCESS
@@ -102,7 +111,11 @@ def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) ->
         if not (getattr(request, _MAY_WAIT, False) and store_result and state == states.SUCCESS):
             stock(task_id, result, request, store_result, state)
             return
-        meta = backend._get_result_meta(backend.encode_result(result, state), state, None, request)
+        result, family = backend.encode_result(result, state), (request.group, request.parent_id)
+        if extended or request.children or not _TEXT.issuperset(map(type, family)):
+            meta = backend._get_result_meta(result, state, None, request)
+        else:
+            meta = usual_meta(*family) | {"result": result, "date_done": datetime.now(timezone).isoformat()}
         meta["task_id"] = task_id
         collect(task_id, backend.get_key_for_task(task_id), backend.encode(meta))
 

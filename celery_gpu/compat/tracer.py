@@ -9,6 +9,7 @@ from typing import Any
 from celery import signals, states
 from celery.app import trace
 from celery.app.task import Context
+from celery.loaders.base import BaseLoader
 
 _trace: Any = trace
 
@@ -57,6 +58,12 @@ class SplitTracer:
     def has_hooks(self) -> bool:
         """Whether the user's code runs at a request's start."""
         return bool(self._before_start) or has_receivers(self._task, signals.task_prerun)
+
+    @property
+    def starts_unseen(self) -> bool:
+        """Whether `start` would do nothing."""
+        stock_loader = type(self._task.app.loader).on_task_init is BaseLoader.on_task_init
+        return stock_loader and not (self._before_start or self._tracks or signals.task_prerun.receivers)
 
     def request(self, fields: dict[str, Any]) -> Any:
         return Context(fields, called_directly=False)

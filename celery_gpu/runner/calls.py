@@ -161,33 +161,34 @@ class Executor:
             self._outbox.limit_batches(self._task.name, self._limit)
 
     def _run_batch(self, tracer: SplitTracer, batch: dict[_Item, dict[str, Any]]) -> None:
-        started = time.monotonic()
+        started, unseen = time.monotonic(), tracer.starts_unseen
         for item, fields in reversed(batch.items()):  # in backwards and out forwards, so that hooks nest
             item.request, item.context = tracer.request(fields), own_context()
-            item.context.run(self._start, item, tracer)
+            item.context.run(self._start, item, tracer, unseen)
         self._to_compute = [ready] if (ready := [item for item in batch if item.kwargs is not None]) else []
         while self._to_compute:
             self._compute(self._to_compute.pop())
         for item in batch:
             item.context.run(self._trace, item, tracer.finish, item.request, started, item.start_error)
 
-    def _start(self, item: _Item, tracer: SplitTracer) -> None:
+    def _start(self, item: _Item, tracer: SplitTracer, unseen: bool) -> None:
         """An item that can't join its batch is left without arguments."""
         task, request = self._task, item.request
-        with task.as_current(request):
-            try:
-                if tracer.has_succeeded(request):
-                    return
-                tracer.start(request)
-            except Exception as error:
-                item.start_error, item.error = error, (error, error.__traceback__)
+        try:
+            if tracer.has_succeeded(request):
                 return
-            try:
-                args, kwargs = task.validated(request.args, request.kwargs)
-                task.split_item(args, kwargs)
-                item.args, item.kwargs = _arguments(task, request, args), kwargs
-            except Exception as error:
-                item.error = (error, error.__traceback__)
+            if not unseen:
+                with task.as_current(request):
+                    tracer.start(request)
+        except Exception as error:
+            item.start_error, item.error = error, (error, error.__traceback__)
+            return
+        try:
+            args, kwargs = task.validated(request.args, request.kwargs, request)
+            task.split_item(args, kwargs)
+            item.args, item.kwargs = _arguments(task, request, args), kwargs
+        except Exception as error:
+            item.error = (error, error.__traceback__)
 
     def _call_batch(self, group: Sequence[_Item], model: Any) -> list[Any]:
         task = self._task
