@@ -5,7 +5,6 @@ Celery's visibility timeout never sees them. One lease covers them all.
 """
 
 import contextlib
-import itertools
 import json
 import logging
 import threading
@@ -101,7 +100,7 @@ class RedisConsumer(Consumer):
         if texts:
             self._watch.expect_echo(queue)
         claims: list[Claim] = []
-        for number, project, count in itertools.batched(runs, 3, strict=True):
+        for number, project, count in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
             key = lists[number].encode()
             for at in range(len(claims), len(claims) + count):
                 claims.append(self._hold(queue, b"%d %b" % (serial + at, key), texts[at]))
