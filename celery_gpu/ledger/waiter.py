@@ -91,7 +91,7 @@ class Waiter:
         while self._slots:
             self._slots.popitem()[1].close()
 
-    def explain(self) -> str:
+    def explain(self, most_devices: int | None = None) -> str:
         """Why it waits, as of its last try."""
         place, count = self.place, self.count
         if place.exclusive:
@@ -99,7 +99,8 @@ class Waiter:
         else:
             need = format_size(place.size) + (f" on each of {count} devices" if count > 1 else "")
         shown = [each for each in self.candidates if each.index in self._slots] or self.candidates
-        return " ".join([f"{place.label} needs {need}.", *(each.describe() for each in shown), *self._faults])
+        causes = [*(each.describe() for each in shown), *self._faults]
+        return " ".join([f"{place.label} needs {need}.", *causes[:most_devices]])
 
     def _objection(self, index: int, usage: Usage) -> str:
         """For a subclass that wants more of a device than room."""

@@ -1,6 +1,7 @@
-"""Why a queue waits, in words. Each sentence comes from the checks that the policy itself makes."""
+"""Why a queue waits, in one sentence, which comes from the checks that the policy itself makes."""
 
 from collections.abc import Container
+from enum import IntEnum, auto
 
 from ..units import format_duration, format_size
 from .eviction import make_room, protected
@@ -8,6 +9,22 @@ from .loading import Plan, look_ahead, patient_until
 from .placement import holders, wants_copy
 from .specs import QueueKey
 from .state import Device, Queue, Resident, Schedule, State, starving
+
+
+class _Prospect(IntEnum):
+    """Of a queue on one device, best first. Only the best is told."""
+
+    RUNS = auto()
+    LOADING = auto()
+    RESIDENT = auto()
+    LOADS_NEXT = auto()
+    LOADS_LATER = auto()
+    NO_ROOM = auto()
+    BARRED = auto()
+    CLOSED = auto()
+
+
+type _Reason = tuple[_Prospect, str]
 
 
 def explain(state: State, now: float, only: Container[QueueKey] | None) -> dict[QueueKey, str]:
@@ -33,32 +50,48 @@ def _why(state: State, queue: Queue, plans: dict[Schedule, Plan | None], now: fl
             f"{name} needs {format_size(largest.needs(model))}, so it never fits here: "
             f"the largest budget is {format_size(largest.capacity)}, on {_title(largest)}."
         )
+    if serving := [_title(r.schedule) for r in held if r.phase == "running" and r.queue is queue]:
+        where = " and ".join(serving) if len(serving) <= 2 else f"{len(serving)} devices"
+        return f"Earlier tasks from this queue are running on {where}."
     schedules = [r.schedule for r in held]
     if model.spec.takes_turns and (not held or wants_copy(state, queue, held, now)):
         schedules = [device for device in devices if device.needs(model) <= device.capacity]
-    return " ".join(dict.fromkeys(_on(state, queue, each, plans.get(each), now) for each in schedules))
+    reasons = (_on(state, queue, each, plans.get(each), now) for each in schedules)
+    return min(reasons, key=lambda reason: reason[0], default=(None, ""))[1]
 
 
-def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: float) -> str:
+def _on(state: State, queue: Queue, device: Schedule, plan: Plan | None, now: float) -> _Reason:
     name, where = queue.model.spec.name, _title(device)
     if device.closed:
-        return f"{where} takes no work: {device.closed.rstrip('.')}."
+        return _Prospect.CLOSED, f"{where} takes no work: {device.closed.rstrip('.')}."
     sets = (r for r in device.residents.values() if state.stands_in(r, queue.model, now))
     if resident := device.residents.get(name) or next(sets, None):
         if resident.phase in ("loading", "evicting"):
-            return f"On {where}, {_doing(resident, now)}."
+            prospect = _Prospect.LOADING if resident.phase == "loading" else _Prospect.LOADS_LATER
+            return prospect, f"On {where}, {_doing(resident, now)}."
+        if resident.phase == "running":
+            return _Prospect.RESIDENT, f"On {where}, {_doing(resident, now)}."
         if running := device.having("running"):
-            return f"{name} is resident on {where}, where {_all_doing(running, now)}."
+            return (
+                _Prospect.RESIDENT,
+                f"{name} waits for its turn on {where}, where {_all_doing(running, now)}.",
+            )
         if plan and resident in plan.room.victims:
-            return f"{name} is resident on {where}, but its memory is held for {plan.queue.model.spec.name}."
-        return f"{name} is resident on {where}, and about to run."
+            return (
+                _Prospect.LOADS_LATER,
+                f"{name} is about to leave {where}, to make room for {plan.queue.model.spec.name}.",
+            )
+        return _Prospect.RUNS, f"{name} is about to run on {where}."
     assert isinstance(device, Device)  # any other schedule holds its one resident
     if name in device.barred:
-        return f"{name} is not loaded on {where} for now: {device.barred[name].rstrip('.')}."
+        return (
+            _Prospect.BARRED,
+            f"{name} is not loaded on {where} for now: {device.barred[name].rstrip('.')}.",
+        )
     return _unloaded(state, queue, device, plan, now)
 
 
-def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now: float) -> str:
+def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now: float) -> _Reason:
     name, model, where = queue.model.spec.name, queue.model, _title(device)
     rank = state.rank(device, queue, now)
     needed = "a device to itself" if model.spec.exclusive else format_size(device.needs(model))
@@ -79,21 +112,23 @@ def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now
             causes += [
                 f"{_sized(r)} runs a task that waits for another" for r in device.having("running") if r.waits
             ]
-        return f"{short}: {'; '.join(causes)}."
+        return _Prospect.NO_ROOM, f"{short}: {'; '.join(causes)}."
     if room.blockers:
-        return f"{short}: {_all_doing(list(dict.fromkeys(room.blockers)), now)}."
+        return _Prospect.LOADS_LATER, f"{short}: {_all_doing(list(dict.fromkeys(room.blockers)), now)}."
     until = patient_until(state, room, queue, bool(holders(queue)), now)
     if until > now and not starving(rank):
         victims = " and ".join(map(_sized, room.victims))
         left = format_duration(min(until, queue.since + queue.starve_after) - now)
-        return f"{short}: the load would evict {victims}, in steady use, so it is put off for about {left}."
+        put_off = f"the load would evict {victims}, in steady use, so it is put off for about {left}"
+        return _Prospect.LOADS_LATER, f"{short}: {put_off}."
+    waits = f"{name} waits to load on {where}"
     if plan and plan.queue is not queue:
-        return f"{name} waits to load on {where}: {plan.queue.key.model} ({plan.queue.key.lane}) goes first."
+        return _Prospect.LOADS_LATER, f"{waits}: {plan.queue.key.model} ({plan.queue.key.lane}) goes first."
     if now < model.load_after:
-        return f"{name} waits to load on {where}: another worker has just taken the load or the memory."
+        return _Prospect.LOADS_LATER, f"{waits}: another worker has just taken the load or the memory."
     if running := device.having("running"):
-        return f"{name} waits to load on {where}, where {_all_doing(running, now)}."
-    return f"{name} is about to load, on {where} or a device where it displaces less."
+        return _Prospect.LOADS_LATER, f"{waits}, where {_all_doing(running, now)}."
+    return _Prospect.LOADS_NEXT, f"{name} is about to load."
 
 
 def _title(device: Schedule) -> str:

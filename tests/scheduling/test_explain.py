@@ -58,3 +58,33 @@ def test_a_wait_is_explained_with_its_cause_and_figures(bench, cause, expected):
     bench.send("batch.sdxl")
     assert not bench.next().startswith("load")
     assert bench.why("batch.sdxl") == expected
+
+
+def test_a_queue_that_is_being_served_says_so_once():
+    bench = Bench(*[24] * 8, whisper=5)
+    bench.send("batch.whisper", 500)
+    for device, where in (("GPU 0", "GPU 0"), ("GPU 3", "GPU 0 and GPU 3"), ("GPU 5", "3 devices")):
+        bench.place("whisper", device=device)
+        bench.start("batch.whisper", device)
+        assert bench.why("batch.whisper") == f"Earlier tasks from this queue are running on {where}."
+
+
+def test_a_model_that_is_busy_with_another_lane_is_named_once(bench):
+    bench.start("realtime.llama", expected=12)
+    bench.send("batch.llama")
+    assert (
+        bench.why("batch.llama") == "On GPU 0, llama (40 GiB) is running a task in realtime, about 12 s left."
+    )
+
+
+def test_of_many_devices_only_the_one_with_the_best_prospect_is_told():
+    bench = Bench(48, 48, 48, llama=40, sdxl=12)
+    bench.scheduler.close(bench.devices["GPU 0"], "it is drained")
+    bench.scheduler.set_outside("GPU 1", 40 * GIB)
+    bench.place("llama", device="GPU 2")
+    bench.start("batch.llama", "GPU 2", expected=12)
+    bench.send("batch.sdxl")
+    assert bench.why("batch.sdxl") == (
+        "sdxl needs 12 GiB, but GPU 2 has 8 GiB free: "
+        "llama (40 GiB) is running a task in batch, about 12 s left."
+    )

@@ -46,7 +46,7 @@ def test_a_frozen_peers_model_is_copied_with_no_claim_when_the_queue_stands_stil
     bench, peer = pair
     bench.hear(peer)
     bench.send("batch.a")
-    assert bench.why("batch.a") == "a is resident on GPU 0 of peer, and about to run."
+    assert bench.why("batch.a") == "a is about to run on GPU 0 of peer."
     bench.now = bench.scheduler.wake_at(bench.now)
     assert (bench.now, bench.next(), bench.decide().queue) == (1, "load a", None)
 

@@ -102,7 +102,8 @@ class Reservations:
             del self._waiters[question.waiter]
             shares = {each.ledger.device.label: self._keep(each) for each in made}
             return Turn(shares, min(each.entry.size for each in made), waiter.place, [], "")
-        return Turn({}, 0, waiter.place, [each.device.label for each in waiter.aimed], waiter.explain())
+        aimed = [each.device.label for each in waiter.aimed]
+        return Turn({}, 0, waiter.place, aimed, waiter.explain(terms.gpus))
 
     def _leave(self, waiter: object) -> None:
         if known := self._waiters.pop(waiter, None):
