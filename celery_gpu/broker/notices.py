@@ -25,7 +25,7 @@ _DEVICE = {
 _SHAPES = {
     WORKER: {
         "hostname": str, "queues": {"include": [str], "exclude": [str]}, "models": [str], "failing": [str],
-        "has_files": [str], "tasks?": [str], "tag?": str,
+        "has_files": [str], "tasks?": [str], "tag?": str, "drained?": [str],
     },
     HOLDINGS: {"devices": [_DEVICE]},
     COPIES: {str: int},
@@ -49,12 +49,16 @@ class Profile:
     models: frozenset[str]  # that fit its budget, in lower case and without variants
     failing: frozenset[str]  # that have lately failed to load on all of its devices
     has_files: frozenset[str]
-    # An earlier release's has neither of these.
+    # An earlier release's has none of these.
     tasks: frozenset[str] = frozenset()  # its GPU tasks, as `aside.label` spells them
     tag: str = ""  # new at each start; it also answers to `tagged(hostname, tag)`
+    drained: frozenset[str] = frozenset()  # the models that are not in `models` until an operator resumes it
 
     def takes(self, lane: str, model: str) -> bool:
         return model.partition(":")[0].lower() in self.models and self.selection.serves(lane, model)
+
+    def would_take(self, lane: str, model: str) -> bool:
+        return model.partition(":")[0].lower() in self.drained and self.selection.serves(lane, model)
 
     def can_run(self, lane: str, model: str) -> bool:
         return model not in self.failing and self.takes(lane, model)
@@ -68,14 +72,19 @@ class Profile:
             "has_files": sorted(self.has_files),
             "tasks": sorted(self.tasks),
             "tag": self.tag,
+            "drained": sorted(self.drained),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Profile:
         selection = Selection.from_json(data["queues"])
-        names = (frozenset(data.get(key, ())) for key in ("models", "failing", "has_files", "tasks"))
-        models, failing, has_files, tasks = names
-        return cls(data["hostname"], selection, models, failing, has_files, tasks, data.get("tag", ""))
+        names = (
+            frozenset(data.get(key, ())) for key in ("models", "failing", "has_files", "tasks", "drained")
+        )
+        models, failing, has_files, tasks, drained = names
+        return cls(
+            data["hostname"], selection, models, failing, has_files, tasks, data.get("tag", ""), drained
+        )
 
 
 def tagged(hostname: str, tag: str) -> str:

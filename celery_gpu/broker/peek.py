@@ -56,6 +56,10 @@ class Peek(ABC):
     def silences(self) -> dict[str, float]:
         """Seconds since workers, by id, last gave a sign of life, where their notices can outlive them."""
 
+    def silence(self, worker: str) -> float | None:
+        """The same of one worker, also after its notices have gone. None if the broker doesn't know."""
+        return None
+
     @abstractmethod
     def left_cleanly(self, worker: str) -> bool:
         """Of a worker, by id, whose notices have gone lately."""

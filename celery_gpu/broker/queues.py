@@ -13,7 +13,6 @@ from .base import Admin
 from .notices import Profile
 
 SILENCE = 5.0  # a live worker renews its lease more often than this
-_MOST_PROJECTS = 10
 
 
 class QueueStatus(TypedDict):
@@ -24,6 +23,7 @@ class QueueStatus(TypedDict):
     depth: int
     projects: dict[str, int]  # the depths of the ten largest, if any task has one; "" is for those without
     workers: list[str]  # that take from it
+    drained: list[str]  # workers that would take from it, once resumed
     oldest_wait: float | None  # None on RabbitMQ, and for tasks from senders without the plugin
     reasons: list[str]  # the workers', each once
 
@@ -54,7 +54,9 @@ def read_profiles(admin: Admin) -> list[Profile]:
     return list(profiles_by_id(admin).values())
 
 
-def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list[QueueStatus]:
+def read_queues(
+    admin: Admin, lanes: Lanes, profiles: Sequence[Profile], most_projects: int | None = 10
+) -> list[QueueStatus]:
     """The queues that hold messages, best lane first, and which of the workers take from each."""
     models = ["", *known_names()]
     names = admin.find_queues() | {queue_name(lane, model) for lane in lanes for model in models}
@@ -68,7 +70,7 @@ def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list
             if (p.takes(lane, model) if model else p.selection.serves(lane, ""))
             and (not task or task in p.tasks or task == aside.UNREADABLE)
         }
-        largest = Counter(depths).most_common(_MOST_PROJECTS) if any(depths) else []
+        largest = Counter(depths).most_common(most_projects) if any(depths) else []
         queues.append(
             {
                 "name": name,
@@ -78,6 +80,7 @@ def read_queues(admin: Admin, lanes: Lanes, profiles: Sequence[Profile]) -> list
                 "depth": sum(depths.values()),
                 "projects": {unquote(label): depth for label, depth in largest},
                 "workers": sorted(takers),
+                "drained": sorted({p.hostname for p in profiles if p.would_take(lane, model)}),
                 "oldest_wait": None,
                 "reasons": [],
             }
@@ -94,12 +97,19 @@ def unserved(queues: Sequence[QueueStatus]) -> list[str]:
         for queue in queues
         if queue["task"] and not queue["workers"]
     ]
-    for lane in dict.fromkeys(queue["lane"] for queue in stranded):
-        own = [queue for queue in stranded if queue["lane"] == lane]
+    for lane, is_drained in dict.fromkeys((queue["lane"], bool(queue["drained"])) for queue in stranded):
+        own = [queue for queue in stranded if (queue["lane"], bool(queue["drained"])) == (lane, is_drained)]
         count = sum(queue["depth"] for queue in own)
         names = ", ".join(queue["name"] for queue in own[:5]) + (", ..." if len(own) > 5 else "")
         lines.append(
             f"The lane {lane} has {count} task{'s' * (count != 1)} and no worker for {names}. "
-            f"Start one with -Q {lane} that has the model and the memory for it."
+            + (resume_advice(own) or f"Start one with -Q {lane} that has the model and the memory for it.")
         )
     return lines
+
+
+def resume_advice(queues: Sequence[QueueStatus]) -> str:
+    """Empty unless a drain is what keeps workers from these queues."""
+    names = sorted({name for queue in queues for name in queue["drained"]})
+    whom = ", ".join(names[:3]) + (", ..." if names[3:] else "")
+    return f"A drain keeps {whom} from this work, and `celery gpu resume` ends it." if names else ""

@@ -14,7 +14,7 @@ from celery.backends.base import DisabledBackend
 lazy import psutil
 
 from ..broker import open_admin
-from ..broker.queues import read_profiles, read_queues
+from ..broker.queues import read_profiles, read_queues, resume_advice
 from ..client.plugin import Plugin
 from ..client.task import GpuTask
 from ..core import fit
@@ -178,7 +178,7 @@ def _broker(plugin: Plugin) -> Iterator[Finding]:
             text = (
                 f"No worker takes {names}, with {counted(sum(q['depth'] for q in stranded), 'task')} waiting."
             )
-            fix = f"Start one with -Q {lane}" + (
+            fix = resume_advice(stranded) or f"Start one with -Q {lane}" + (
                 " that has the model and the memory for it." if workers else "."
             )
             yield Finding("lanes", "problem", text, fix)

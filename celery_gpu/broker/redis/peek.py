@@ -212,6 +212,11 @@ class RedisPeek(Peek):
         ends, now = self._admin.lease_ends().items(), self._admin.now()
         return {worker.decode(): max(0.0, now - float(end) + self._lease) for worker, end in ends}
 
+    def silence(self, worker: str) -> float | None:
+        link, key = self._admin.link, self._admin.key
+        end = link.call("ZSCORE", key("leases"), worker) or link.call("GET", key("swept", worker))
+        return max(0.0, self._admin.now() - float(end) + self._lease) if end else None
+
     def left_cleanly(self, worker: str) -> bool:
         """A dead worker's lease stays until another sweeps it, which leaves a tombstone."""
         link, key = self._admin.link, self._admin.key

@@ -10,7 +10,7 @@ for i = 5, #ARGV, 2 do
   local worker = ARGV[i]
   if redis.call('ZSCORE', KEYS[1], worker) == ARGV[i + 1] then
     redis.call('ZREM', KEYS[1], worker)
-    redis.call('SET', ARGV[2] .. worker, 1, 'EX', ARGV[4])
+    redis.call('SET', ARGV[2] .. worker, ARGV[i + 1], 'EX', ARGV[4])  -- when its lease ended
     local receipts = redis.call('HKEYS', ARGV[1] .. worker)
     table.sort(receipts, function(a, b) return tonumber(a:match('^%d+')) < tonumber(b:match('^%d+')) end)
     for _, old in ipairs(receipts) do
