@@ -197,7 +197,10 @@ def _device(device: DeviceStatus, drained: bool, now: float) -> list[str]:
         waited = f"has waited {format_duration(waiter['seconds'])} for memory"
         rows.append([waiter["label"], format_size(waiter["size"]), Cell(waited, "dim")])
     lines += table(rows, right=[1], indent=4)
-    if device["problem"] and not drained:
+    if device.get("drained") and not drained:
+        state = "Draining" if device["models"] else "Drained"
+        lines += paragraph(f"{state}: it takes no tasks until `celery gpu resume`.", "yellow", 4)
+    elif device["problem"] and not drained:
         lines += paragraph(f"It admits nothing: {device['problem'].rstrip('.')}.", "red", 4)
     for failing in device["failing"]:
         breaker = "" if failing["breaker"] == "closed" else f" (breaker {failing['breaker']})"

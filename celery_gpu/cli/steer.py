@@ -10,24 +10,33 @@ from typing import Any
 
 import click
 
-from ..broker.notices import node_name
 from ..broker.queues import read_profiles
-from ..errors import ConfigurationError, suggest
+from ..core.device_names import named
 from ..monitoring.snapshot import WorkerStatus, ask
+from ..monitoring.steering import SILENT, Answer, choose, steer
 from ..units import parse_budget
 from . import output
 from .output import Cell
 
-type Answer = dict[str, str]  # {"ok": what it did}, or {"error": why not}
 # From a worker's status before and now; None until it is met.
 type Goal = Callable[[WorkerStatus, WorkerStatus], Answer | None]
 
 _POLL_EVERY = 0.1
 _TELL_AFTER = 3.0
-_SILENT = "It has not answered. If it is only busy, as under -P solo, it will still do this."
 _ONLY_THIS_ONE = "it goes on, but no further worker begins"
 
 _wait = click.option("--wait", is_flag=True, help="Return only once it is done.")
+
+
+def _one_device(context: click.Context, option: click.Parameter, name: str | None) -> str:
+    if name is not None and not name.strip():  # as from an unset variable, which must not mean all of them
+        raise click.BadParameter("It is empty. Name a device, or leave the option out for all of them.")
+    return name or ""
+
+
+_device = click.option(
+    "--device", callback=_one_device, help="Only this device: its index, its label or the start of its UUID."
+)
 
 
 def _steering(function: Callable[..., None]) -> click.Command:
@@ -62,15 +71,15 @@ def unload(model: str, wait: bool, **options: Any) -> None:
 @click.option("--wait", is_flag=True, help="Return only once the last worker is done too.")
 def reload(model: str, wait: bool, destination: Sequence[str], as_json: bool, timeout: float) -> None:
     """Load a model's new weights in place of the old, on one worker after another."""
-    ticket, hostnames = secrets.token_hex(4), _choose(_hostnames(), destination)
+    ticket, hostnames = secrets.token_hex(4), choose(_hostnames(), destination)
     answers: dict[str, Answer] = {}
     failed = ""
     for name in hostnames:
         if failed:
             answers[name] = {"error": f"It was left as it is, since {failed} has not finished its reload."}
             continue
-        answer = _ask("reload", [name], timeout, model=model, ticket=ticket)
-        refused = "error" in answer[name] and answer[name]["error"] != _SILENT  # it may lack the model
+        answer = steer(output.current_plugin().app, "reload", [name], timeout, model=model, ticket=ticket)
+        refused = "error" in answer[name] and answer[name]["error"] != SILENT  # it may lack the model
         if wait or name != hostnames[-1]:
             _await(functools.partial(_reloaded, ticket), answer, {}, timeout, _ONLY_THIS_ONE)
         answers |= answer
@@ -94,21 +103,24 @@ def unpin(model: str, **options: Any) -> None:
 
 
 @_steering
+@_device
 @_wait
-def drain(wait: bool, **options: Any) -> None:
+def drain(device: str, wait: bool, **options: Any) -> None:
     """Finish running GPU tasks, take no more, and free the devices."""
-    _steer("drain", {}, _drained if wait else None, **options)
+    goal = functools.partial(_drained, device) if wait else None
+    _steer("drain", {"device": device} if device else {}, goal, **options)
 
 
 @_steering
-def resume(**options: Any) -> None:
+@_device
+def resume(device: str, **options: Any) -> None:
     """Take GPU tasks again after a drain."""
-    _steer("resume", {}, **options)
+    _steer("resume", {"device": device} if device else {}, **options)
 
 
 @_steering
 @click.argument("size", nargs=-1, required=True, metavar="SIZE")
-@click.option("--device", default="", help="Only this device: its index, its label or the start of its UUID.")
+@_device
 def budget(size: Sequence[str], device: str, **options: Any) -> None:
     """Change the memory budget, to a SIZE such as 20GB or 80%."""
     parse_budget(text := " ".join(size), "The budget")
@@ -124,17 +136,12 @@ def _steer(
     as_json: bool,
     timeout: float,
 ) -> None:
-    hostnames = _choose(_hostnames(), destination)
+    hostnames = choose(_hostnames(), destination)
     before = _statuses(hostnames, timeout) if goal else {}
-    answers = _ask(command, hostnames, timeout, **arguments)
+    answers = steer(output.current_plugin().app, command, hostnames, timeout, **arguments)
     if goal:
         _await(goal, answers, before, timeout, "it is still done")
     _report(answers, as_json, all_must=bool(destination or not arguments))
-
-
-def _ask(command: str, hostnames: Sequence[str], timeout: float, **arguments: str) -> dict[str, Answer]:
-    replies = ask(output.current_plugin().app, f"gpu_{command}", hostnames, timeout, **arguments)
-    return {name: replies.get(name, {"error": _SILENT}) for name in hostnames}
 
 
 def _report(answers: dict[str, Answer], as_json: bool, *, all_must: bool) -> None:
@@ -156,23 +163,6 @@ def _cell(answer: Answer) -> Cell:
 
 def _hostnames() -> list[str]:
     return sorted({profile.hostname for profile in read_profiles(output.current_store())})
-
-
-def _choose(hostnames: list[str], destination: Sequence[str]) -> list[str]:
-    if not destination or not hostnames:
-        return hostnames
-    chosen: set[str] = set()
-    # An empty name, as from an unset variable, must not mean every worker.
-    for word in [word.strip() for each in destination for word in each.split(",") if word.strip()] or [""]:
-        found = [name for name in hostnames if word in (name, node_name(name))] or [
-            name
-            for name in hostnames
-            if word.lower() in (name.lower(), node_name(name).lower(), *re.split("[@#]", name.lower()))
-        ]
-        if not found:
-            raise ConfigurationError(f"No GPU worker is named {word!r}. {suggest(word, hostnames)}")
-        chosen.update(found)
-    return sorted(chosen)
 
 
 def _statuses(hostnames: Sequence[str], timeout: float) -> dict[str, WorkerStatus]:
@@ -260,7 +250,13 @@ def _reloaded(ticket: str, before: WorkerStatus, now: WorkerStatus) -> Answer | 
     return None if state == "running" else {"ok" if state == "done" else "error": detail}
 
 
-def _drained(before: WorkerStatus, now: WorkerStatus) -> Answer | None:
-    if not now["drained"]:
+def _drained(device: str, before: WorkerStatus, now: WorkerStatus) -> Answer | None:
+    devices = now["devices"]
+    if device:
+        devices = [
+            devices[index] for index in named(device, [(each["label"], each["uuid"]) for each in devices])
+        ]
+    if not (all(each["drained"] for each in devices) if device else now["drained"]):
         return {"error": "It has been resumed meanwhile."}
-    return None if any(device["models"] for device in now["devices"]) else {"ok": "drained"}
+    done = f"{', '.join(each['label'] for each in devices)} is drained" if device else "drained"
+    return None if any(each["models"] for each in devices) else {"ok": done}

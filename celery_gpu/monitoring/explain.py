@@ -15,7 +15,7 @@ from celery.backends.base import DisabledBackend
 from ..broker import Admin, aside, open_admin
 from ..broker.notices import Profile
 from ..broker.peek import SearchTimeout, Waiting
-from ..broker.queues import QueueStatus, profiles_by_id, read_queues, unserved
+from ..broker.queues import QueueStatus, profiles_by_id, read_queues, resume_advice, unserved
 from ..client.plugin import Plugin
 from ..errors import ConfigurationError, GpuError
 from ..units import format_duration
@@ -208,15 +208,13 @@ class _Search:
         start = _expected_start(list(answers.values()), ahead)
         due_in = (found.queued_at or 0) - time.time()
         why["expected_start"] = None if start is None else max(start, due_in)
-        text = f"It is number {ahead + 1:,} of {why['depth']:,} in {found.queue}"
+        tasks = "1 task is" if ahead == 1 else f"{ahead:,} tasks are"
+        text = f"{tasks} ahead of it in {found.queue}." if ahead else f"It is first in {found.queue}."
         if due_in > 0:
-            text += f", and its ETA is in {format_duration(due_in)}"
+            text += f" Its ETA is in {format_duration(due_in)}."
         elif why["waited"] is not None:
-            text += f", and has waited {format_duration(why['waited'])}"
-        prospect = (
-            unserved([queue])[0] if queue["task"] and not queue["workers"] else _prospect(why, queue["lane"])
-        )
-        why["summary"] = f"{text}. {prospect}"
+            text += f" It has waited {format_duration(why['waited'])}."
+        why["summary"] = f"{text} {_prospect(why, queue)}"
 
     def give_up(self) -> None:
         why, queued = self._why, sum(queue["depth"] for queue in self._queues)
@@ -303,9 +301,11 @@ def _expected_start(outlooks: Sequence[StartEstimate], ahead: int) -> float | No
     return min(times, default=None)
 
 
-def _prospect(why: Why, lane: str) -> str:
+def _prospect(why: Why, queue: QueueStatus) -> str:
+    if not queue["workers"] and (queue["task"] or queue["drained"]):
+        return unserved([queue])[0] if queue["task"] else resume_advice([queue])
     if not why["workers"]:
-        return f"No GPU worker is running. Start one with -Q {lane}."
+        return f"No GPU worker is running. Start one with -Q {queue['lane']}."
     if why["never"]:
         return "None of the running workers can ever take it."
     if why["expected_start"] is None:

@@ -5,6 +5,7 @@ Sizes are bytes, and times are seconds, on the wall clock where they name a mome
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -17,12 +18,15 @@ from ..broker.queues import QueueStatus, profiles_by_id, read_queues, unserved
 from ..client.plugin import Plugin
 from ..compat.full_redis import let_bookkeeping_through
 from ..errors import BrokerUnavailable
+from ..units import format_duration
 from .activity import Activity, Crashes
 
 STALE_AFTER = 30.0
 OFFLINE_AFTER = 60.0
 _FORGET_AFTER = 3600.0
-_LETTERS = 20
+LETTERS = 20
+_MOST_PROJECTS = 10  # for each queue
+_UNWATCHED = 15.0  # so long between two polls that a worker may have gone at any time
 _LETTERS_LAST = 10  # where reading them hides them from other readers for a moment
 
 
@@ -80,6 +84,7 @@ class DeviceStatus(TypedDict):
     foreign: int  # in use with no reservation
     free: int  # what is left of the budget
     breaker: str  # closed, open or half-open
+    drained: bool  # by itself, or with its worker
     problem: str | None  # why it admits nothing
     models: list[ModelStatus]
     failing: list[FailingModel]
@@ -133,6 +138,7 @@ class WorkerStatus(TypedDict):
     state: Literal["online", "stale", "offline"]
     answering: bool  # False while its main thread is busy, as with an ordinary task under -P solo
     last_heard: float
+    missed_at: float | None  # when it was found gone, if the broker can't say when it went
     drained: bool
     outdated: str | None  # why it has drained itself: its files are of another release now
     labels: list[str]
@@ -160,6 +166,7 @@ class Snapshot(TypedDict):
     lanes: list[str]
     workers: list[WorkerStatus]
     queues: list[QueueStatus]  # those with messages
+    projects: dict[str, int]  # waiting tasks, most first; "" is for those without a project
     scheduled: int | None  # waiting for an ETA or a rate limit
     dead_letters: int
     newest_dead_letters: list[DeadLetterStatus]  # up to 20, newest first; on RabbitMQ, none past 500
@@ -167,7 +174,12 @@ class Snapshot(TypedDict):
 
 
 def take_snapshot(
-    plugin: Plugin, timeout: float, previous: Snapshot | None = None, *, models: bool = True
+    plugin: Plugin,
+    timeout: float,
+    previous: Snapshot | None = None,
+    *,
+    models: bool = True,
+    letters: int = LETTERS,
 ) -> Snapshot:
     """A dead worker's notices expire within seconds, so only with `previous` does it turn stale and offline.
 
@@ -177,26 +189,31 @@ def take_snapshot(
     with contextlib.closing(open_admin(plugin.app, plugin.settings)) as admin:
         profiles = profiles_by_id(admin)
         workers = _read_workers(plugin.app, admin, profiles, previous, timeout, models)
-        queues = read_queues(admin, lanes, list(profiles.values()))
+        queues = read_queues(admin, lanes, list(profiles.values()), most_projects=None)
         oldest = admin.peek.oldest([queue["name"] for queue in queues])
         scheduled, dead_letters = admin.delayed(), admin.count_dead_letters()
-        letters = _read_letters(admin, dead_letters, previous)
+        newest = _read_letters(admin, dead_letters, letters, previous)
     now, waiting = time.time(), [worker for worker in workers if worker["answering"]]
+    projects = Counter[str]()
     for queue in queues:
+        projects.update(queue["projects"] or {"": queue["depth"]})
+        queue["projects"] = dict(Counter(queue["projects"]).most_common(_MOST_PROJECTS))
         name, home = queue["name"], aside.home(queue["name"])
         queue["oldest_wait"] = max(0.0, now - oldest[name]) if name in oldest else None
         able = (each for each in waiting if not queue["task"] or each["hostname"] in queue["workers"])
+        takers_first = sorted(able, key=lambda each: each["hostname"] not in queue["workers"])
         queue["reasons"] = list(
-            dict.fromkeys(each["waiting"][home] for each in able if home in each["waiting"])
+            dict.fromkeys(each["waiting"][home] for each in takers_first if home in each["waiting"])
         )
     return {
         "at": now,
         "lanes": list(lanes),
         "workers": workers,
         "queues": queues,
+        "projects": dict(projects.most_common()),
         "scheduled": scheduled,
         "dead_letters": dead_letters,
-        "newest_dead_letters": letters,
+        "newest_dead_letters": newest,
         "warnings": unserved(queues),
     }
 
@@ -240,8 +257,24 @@ def _read_workers(
         elif now - (known := before[name])["last_heard"] < _FORGET_AFTER and (
             known["state"] == "offline" or not admin.peek.left_cleanly(known["id"])
         ):
-            workers.append(_silent(known, known["id"], known["last_heard"], now))
+            workers.append(_gone(known, admin.peek.silence(known["id"]), now))
     return workers
+
+
+def _gone(known: WorkerStatus, silence: float | None, now: float) -> WorkerStatus:
+    """It may have lived long after the last poll, if nobody has looked since."""
+    if silence is not None:
+        return _silent(known, known["id"], max(known["last_heard"], now - silence), now)
+    status = _silent(known, known["id"], known["last_heard"], now)
+    status["missed_at"] = known.get("missed_at") or now
+    return status
+
+
+def describe_silence(worker: WorkerStatus, now: float) -> str:
+    longest, missed_at = format_duration(max(0.0, now - worker["last_heard"])), worker.get("missed_at")
+    if missed_at and missed_at - worker["last_heard"] > _UNWATCHED:
+        return f"The worker has gone, at some time in the last {longest}."
+    return f"The worker is not answering, and was last heard {longest} ago."
 
 
 def _unknown(hostname: str, queues: list[str]) -> WorkerStatus:
@@ -251,6 +284,7 @@ def _unknown(hostname: str, queues: list[str]) -> WorkerStatus:
         "state": "online",
         "answering": False,
         "last_heard": 0.0,
+        "missed_at": None,
         "drained": False,
         "outdated": None,
         "labels": [],
@@ -275,11 +309,14 @@ def _silent(known: WorkerStatus, worker: str, last_heard: float, now: float) -> 
     return status
 
 
-def _read_letters(admin: Admin, count: int, previous: Snapshot | None) -> list[DeadLetterStatus]:
-    if previous and not admin.peek.sees_messages and previous["dead_letters"] == count:  # noqa: SIM102
-        if previous["at"] // _LETTERS_LAST == time.time() // _LETTERS_LAST:
-            return previous["newest_dead_letters"]
-    return [letter_status(each) for each in admin.peek.newest_letters(_LETTERS)] if count else []
+def _read_letters(admin: Admin, count: int, limit: int, previous: Snapshot | None) -> list[DeadLetterStatus]:
+    if previous and not admin.peek.sees_messages and previous["dead_letters"] == count:
+        known = previous["newest_dead_letters"]
+        if previous["at"] // _LETTERS_LAST == time.time() // _LETTERS_LAST and len(known) >= min(
+            count, limit
+        ):
+            return known[:limit]
+    return [letter_status(each) for each in admin.peek.newest_letters(limit)] if count else []
 
 
 def letter_status(letter: DeadLetter) -> DeadLetterStatus:

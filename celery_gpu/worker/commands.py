@@ -76,16 +76,16 @@ _for_model("pin", "Load a model, and never evict it.")
 _for_model("unpin", "Let a model be evicted again.")
 
 
-@_control.control_command()  # type: ignore[untyped-decorator]
-def gpu_drain(panel: Any, **_: Any) -> Any:
-    """Take no more GPU tasks, finish those running, and free the devices."""
-    return _steer(panel, "drain")
+@_control.control_command(args=[("device", str)], signature="[device]")  # type: ignore[untyped-decorator]
+def gpu_drain(panel: Any, device: str = "", **_: Any) -> Any:
+    """Finish the running GPU tasks, take no more, and free one device, or all."""
+    return _steer(panel, "drain", device)
 
 
-@_control.control_command()  # type: ignore[untyped-decorator]
-def gpu_resume(panel: Any, **_: Any) -> Any:
+@_control.control_command(args=[("device", str)], signature="[device]")  # type: ignore[untyped-decorator]
+def gpu_resume(panel: Any, device: str = "", **_: Any) -> Any:
     """Take GPU tasks again after gpu_drain."""
-    return _steer(panel, "resume")
+    return _steer(panel, "resume", device)
 
 
 @_control.control_command(args=[("size", str), ("device", str)], signature="<size> [device]")  # type: ignore[untyped-decorator]

@@ -10,7 +10,7 @@ import celery_gpu
 from celery_gpu.client.plugin import plugin_for
 from celery_gpu.local.process import free_port
 from celery_gpu.monitoring import explain
-from celery_gpu.monitoring.snapshot import take_snapshot
+from celery_gpu.monitoring.snapshot import describe_silence, take_snapshot
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag
@@ -116,7 +116,7 @@ def broker_env(request):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch, broker_env):
+def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch, broker_env, monkeypatch):
     setup = launch(APP, "-Q", "batch", workers=2, env={"CELERY_GPU_LEASE": "2", **broker_env})
     plugin = plugin_for(setup.app)
     wait_until(lambda: len(celery_gpu.status(setup.app, 20)["workers"]) == 2)
@@ -125,13 +125,35 @@ def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch,
     setup.workers[0].kill()
     wait_until(lambda: not celery_gpu.status(setup.app, 0.05)["workers"])
     seen = []
-    for seconds in (0, 30, 30, 3600):
-        for worker in snapshot["workers"]:
-            worker["last_heard"] -= seconds
+    for limit in ("", "STALE_AFTER", "OFFLINE_AFTER", "_FORGET_AFTER"):
+        if limit:
+            monkeypatch.setattr(f"celery_gpu.monitoring.snapshot.{limit}", 0)
         snapshot = take_snapshot(plugin, 0.05, snapshot)
         seen.append([(each["hostname"], each["state"], len(each["devices"])) for each in snapshot["workers"]])
     name = "worker1@test"
     assert seen == [[(name, "online", 1)], [(name, "stale", 1)], [(name, "offline", 0)], []]
+
+
+@pytest.mark.slow
+def test_the_time_in_which_nobody_looked_is_not_taken_for_a_workers_silence(launch, broker_env):
+    setup = launch(APP, "-Q", "batch", workers=2, env={"CELERY_GPU_LEASE": "1", **broker_env})
+    wait_until(lambda: len(celery_gpu.status(setup.app, 20)["workers"]) == 2)
+    before = take_snapshot(plugin_for(setup.app), 20)
+    for worker in before["workers"]:
+        worker["last_heard"] -= 900
+    for left, worker in zip((1, 0), setup.workers, strict=True):  # the second takes over the first's lease
+        worker.kill()
+        wait_until(lambda left=left: len(celery_gpu.status(setup.app, 0.05)["workers"]) == left)
+        if left and not broker_env:
+            with store(setup) as broker:
+                wait_until(lambda: before["workers"][0]["id"] not in broker.peek.silences())
+    after = take_snapshot(plugin_for(setup.app), 0.05, before)
+    told = [describe_silence(each, after["at"]) for each in after["workers"]]
+    if broker_env:  # RabbitMQ keeps no trace of when a worker went
+        assert told == ["The worker has gone, at some time in the last 15 min."] * 2
+    else:
+        assert [after["at"] - each["last_heard"] < 100 for each in after["workers"]] == [True, True]
+        assert "was last heard" in told[0]
 
 
 @pytest.mark.slow

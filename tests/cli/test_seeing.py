@@ -64,7 +64,8 @@ def test_why_gives_a_place_and_a_start_from_measured_times(setup):
     assert found["expected_start"] == pytest.approx(
         found["place"] * row["run_seconds"]["commands.work"], rel=0.2
     )
-    assert "right is resident on GPU 0" in found["workers"][0]["reason"]
+    assert f"{found['place'] - 1} tasks are ahead of it in batch.right." in found["summary"]
+    assert "on GPU 0" in found["workers"][0]["reason"]
     # It is first in its own queue, but its memory is held by a model with work to do.
     assert why(setup, blocked[0])["expected_start"] > 15
 

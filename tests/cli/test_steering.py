@@ -57,6 +57,7 @@ def test_a_pinned_model_stays_until_it_is_unpinned(setup):
         (["pin", "fleeting"], "is not cached"),
         (["budget", "4"], "4"),
         (["budget", "4GB", "--device", "3"], "Choose from: GPU 0"),
+        (["drain", "--device", "3"], "There is no device '3' here. Choose from: GPU 0"),
         (["drain", "-d", "worker9"], "No GPU worker is named 'worker9'"),
         (["drain", "-d", ""], "No GPU worker is named ''"),
     ],
@@ -91,9 +92,45 @@ def test_a_drain_finishes_tasks_frees_the_card_and_a_resume_brings_back_pins(set
     assert (get(running), later.state, setup.cards[0].used) == ("go", "PENDING", 0)
     assert "Drained" in gpu("status")
     assert why(setup, later)["workers"][0]["reason"] == "The worker is drained."
+    for text in (gpu("status"), why(setup, later)["summary"]):
+        assert (
+            "A drain keeps worker1@test from this work" in " ".join(text.split()) and "Start one" not in text
+        )
     steer("resume")
     get(later)
     wait_until(lambda: resident(setup).get("right", {}).get("state") == "idle")
+
+
+def test_an_empty_device_is_not_taken_for_all_of_them(shared):
+    assert "It is empty" in steer("drain", "--device", " ", status=2)
+    assert not worker_status(shared)["drained"]
+
+
+@pytest.mark.slow
+def test_one_device_is_drained_while_the_other_works(launch):
+    setup = launch(APP, "-Q", "batch", cards=["8GB", "8GB"])
+    running = setup.tasks.work.apply_async(["go"], model="left")
+    started("go")
+    [busy] = [index for index, card in enumerate(setup.cards) if card.used >= 3 * GIB]
+    assert f"GPU {busy} is draining: running tasks will finish first" in steer(
+        "drain", "--device", f"gpu{busy}"
+    )
+    get(setup.tasks.work.apply_async(model="left"))
+    flag("go").touch()
+    assert f"GPU {busy} is drained" in steer("drain", "--device", str(busy), "--wait")
+    assert (get(running), setup.cards[busy].used, worker_status(setup)["drained"]) == ("go", 0, False)
+    assert gpu("status").count("Drained: it takes no tasks") == 1
+    assert f"GPU {busy} is taking work again" in steer("resume", "--device", str(busy))
+    assert "Drained" not in gpu("status")
+    assert (
+        "is drained"
+        in setup.celery("control", "gpu_drain", str(busy), "-d", "worker1@test", "-t", "20").stdout
+    )
+    assert (
+        "it was not drained"
+        not in setup.celery("control", "gpu_resume", "-d", "worker1@test", "-t", "20").stdout
+    )
+    assert "Drained" not in gpu("status")
 
 
 def test_a_lower_budget_evicts_and_a_higher_one_lets_tasks_start(setup):

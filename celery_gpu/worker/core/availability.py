@@ -79,6 +79,8 @@ class Availability:
         breaker, now = device.breaker, self._out.now
         if self._queues.drained:
             return "the worker is drained"
+        if device.drained:
+            return "it is drained"
         if breaker.failures and (state := breaker.state(now)) != "closed":
             if state == "open":
                 return f"its circuit breaker is open after {breaker.describe()}"

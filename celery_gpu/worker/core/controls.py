@@ -1,5 +1,6 @@
 """What an operator can tell a running worker. Each says what it did."""
 
+from ...core.device_names import named
 from ...errors import ConfigurationError
 from ...scheduling import Scheduler
 from ...units import format_size, parse_budget
@@ -20,6 +21,7 @@ from .resident import Resident
 from .residents import Residents
 
 _DRAINING = "the worker is draining"
+_DRAINING_DEVICE = "its device is draining"
 _UNLOADED = "an operator unloaded it"
 
 
@@ -34,7 +36,6 @@ class Controls:
         self._calls, self._line, self._ram, self._pins = calls, line, ram, pins
         self._reloads = reloads
         self._before_drain: list[ModelEntry] = []  # those of them that are pinned come back
-        self._told_to_drain = False
         self.outdated = ""  # why it has drained itself, in full sentences
 
     def load(self, model: str) -> str:
@@ -89,16 +90,44 @@ class Controls:
     def unpin(self, model: str) -> str:
         return self._set_pin(model, False)
 
-    def drain(self) -> str:
-        """Take no more work, finish what runs, and free the devices, of pinned models too."""
-        self._told_to_drain = True
-        return self._drain()
+    def drain(self, device: str = "") -> str:
+        """Take no more work, finish what runs, and free the devices, of pinned models too.
 
-    def resume(self) -> str:
+        Draining its last device drains the worker.
+        """
+        for each in (chosen := self._devices(device)):
+            each.drained = True
+        if self._told_to_drain:
+            return f"{_labels(chosen)} was its last device, so the worker is " * bool(device) + self._drain()
+        residents = list(dict.fromkeys(it for each in chosen for it in self._residents.planned_on(each)))
+        self._before_drain += [each.entry for each in residents if not each.is_spare]
+        self._take_work(not self._queues.drained)
+        return f"{_labels(chosen)} is {_progress(self._retire(residents, _DRAINING_DEVICE))}"
+
+    def resume(self, device: str = "") -> str:
         if self.outdated:
             raise ConfigurationError(self.outdated)
-        self._told_to_drain = False
-        return self._resume()
+        chosen = self._devices(device)
+        who = _labels(chosen) if device else "it"
+        if not any(each.drained for each in chosen):
+            return f"{who} was not drained"
+        for each in chosen:
+            each.drained = False
+        self._resume()
+        return f"{who} is " * bool(device) + "taking work again"
+
+    def poll(self) -> None:
+        """Nothing stays on a drained device, and a pinned model that has left one is loaded again."""
+        for device in (each for each in self._catalog.scheduled if each.drained):
+            here = self._residents.planned_on(device)
+            self._retire(
+                [each for each in here if not each.retiring or each.phase == "asleep"], _DRAINING_DEVICE
+            )
+        for entry in () if self._queues.drained else list(self._before_drain):
+            if not any(each.staying and each.retiring for each in self._residents.holding(entry)):
+                self._before_drain.remove(entry)
+                for each in [entry] if entry.wants_pin else [part for part in entry.parts if part.wants_pin]:
+                    self._catalog.change(each, asked_for=True)
 
     def outdate(self, reason: str) -> None:
         """It drains, since even a runner that it has may import more at any time."""
@@ -122,35 +151,28 @@ class Controls:
         ]
         for entry in list(self._catalog.asked_for):
             self._catalog.change(entry, asked_for=False)
-        self._queues.drain(True)
+        self._take_work(False)
         self._ram.forget()
-        self._line.leave()
-        busy = self._retire(list(self._residents), _DRAINING)
-        return "drained" if busy is None else "draining" + ": running tasks will finish first" * busy
+        return _progress(self._retire(list(self._residents), _DRAINING))
 
-    def _resume(self) -> str:
-        if not self._queues.drained:
-            return "it was not drained"
-        self._queues.drain(False)
-        _keep(list(self._residents), _DRAINING)
-        while self._before_drain:
-            entry = self._before_drain.pop()
-            for each in [entry] if entry.wants_pin else [part for part in entry.parts if part.wants_pin]:
-                self._catalog.change(each, asked_for=True)
-        return "taking work again"
+    def _resume(self) -> None:
+        self._take_work(True)
+        staying = [each for each in self._residents if not any(device.drained for device in each.devices)]
+        for reason in (_DRAINING, _DRAINING_DEVICE):
+            _keep(staying, reason)
+
+    def _take_work(self, wanted: bool) -> None:
+        """Peers hear of it, and those in the ledger's line choose their devices anew."""
+        self._queues.drain(not wanted)
+        self._line.leave()
+
+    @property
+    def _told_to_drain(self) -> bool:
+        return all(each.drained for each in self._catalog.scheduled)
 
     def budget(self, size: str, device: str = "") -> str:
-        """`device` is an index, a label or the start of a UUID; without one, all devices change."""
-        budget, word = parse_budget(size, "The budget"), device.replace(" ", "").lower()
-        chosen = {
-            each: budget.of(each.device.total)
-            for each in self._catalog.scheduled
-            if word in ("", str(each.device.index), each.label.replace(" ", "").lower())
-            or (not word.isdecimal() and each.device.uuid.lower().startswith(word))
-        }
-        if not chosen:
-            labels = ", ".join(each.label for each in self._catalog.scheduled)
-            raise ConfigurationError(f"There is no device {device!r} here. Choose from: {labels}.")
+        budget = parse_budget(size, "The budget")
+        chosen = {each: budget.of(each.device.total) for each in self._devices(device)}
         for each in chosen:
             each.budget = chosen[each]
             self._out.give(SetBudget(each.label, each.budget))
@@ -161,6 +183,12 @@ class Controls:
         self._line.leave()  # a waiter carries the budget that it was made with
         return ", ".join(f"{each.label} has a budget of {format_size(each.budget)}" for each in chosen)
 
+    def _devices(self, name: str) -> list[DeviceState]:
+        """Without a name, all."""
+        devices = self._catalog.scheduled
+        names = [(each.label, each.device.uuid) for each in devices]
+        return [devices[position] for position in named(name, names)] if name else devices
+
     def _entry(self, name: str) -> ModelEntry:
         entry = self._catalog.get(name)
         assert entry
@@ -170,6 +198,8 @@ class Controls:
         """What no eviction would clear."""
 
         def on(device: DeviceState) -> str:
+            if device.drained:
+                return f"{device.label} is drained"
             here = (each for each in self._residents.on(device) if each.entry not in entry.guests)
             pinned = [each for each in here if each.entry.pin and each.phase != "evicting"]
             left = device.budget - sum(each.reserved for each in pinned)
@@ -200,6 +230,14 @@ class Controls:
         was_pinned = entry.wants_pin
         self._pins.set(entry, pin)
         return f"{entry.name} is {'pinned' if pin else 'no longer pinned' if was_pinned else 'not pinned'}"
+
+
+def _labels(devices: list[DeviceState]) -> str:
+    return ", ".join(each.label for each in devices)
+
+
+def _progress(busy: bool | None) -> str:
+    return "drained" if busy is None else "draining" + ": running tasks will finish first" * busy
 
 
 def _keep(residents: list[Resident], reason: str) -> None:

@@ -216,6 +216,7 @@ class Core:
         """What follows from the state itself, whichever event led to it."""
         self.reloads.poll()
         self._pins.poll()
+        self.controls.poll()
         for device in self._readings.take_fresh():
             self.catalog.follow(device)
             self._waiters.give_way(device)

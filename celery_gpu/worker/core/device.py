@@ -19,6 +19,7 @@ class DeviceState:
     usage: Usage = field(init=False)
     read_at: float = -math.inf
     unreadable: str = ""
+    drained: bool = False  # by an operator
     outside: int = 0  # held by anything that is not in its schedule
     reserved_outside: int = 0  # the part of that which is in the ledger
     runner_memory: int = 256 * MIB  # of the host's RAM; the most that one has taken

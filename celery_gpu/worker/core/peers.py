@@ -80,8 +80,10 @@ class Peers:
             self._out.give(Publish(notices.HOLDINGS, scheduler.summary(self._out.now)))
 
     def profile(self) -> Profile:
-        entries, drained = self._catalog.entries.values(), self._queues.drained
-        usable = {each.name.lower() for each in entries if not (drained or self._catalog.refusal(each))}
+        entries = self._catalog.entries.values()
+        fitting = [each for each in entries if not self._catalog.refusal(each)]
+        drained = {each.name.lower() for each in fitting if self._is_drained(each)}
+        usable = set() if self._queues.drained else {each.name.lower() for each in fitting} - drained
         return Profile(
             self._setup.hostname,
             self._queues.selection,
@@ -96,7 +98,16 @@ class Peers:
             frozenset(each.name for each in entries if each.found.has_files),
             self._queues.tasks,
             self._setup.tag,
+            frozenset(name for name in drained if ":" not in name),
         )
+
+    def _is_drained(self, entry: ModelEntry) -> bool:
+        """Whether an operator's drain leaves it nowhere to run."""
+        catalog = self._catalog
+        if all(drained := [each.drained for each in catalog.scheduled]) or not any(drained):
+            return any(drained)
+        left = [each for each in catalog.devices_for(entry) if not (each.drained or each in entry.refusals)]
+        return len(left) < entry.count and not catalog.fallback_for(entry)
 
     def could_run_elsewhere(self, key: QueueKey) -> bool:
         """On a device where its model has not just failed to load."""

@@ -36,6 +36,7 @@ def report(core: Core, recorder: Recorder, *, models: bool = True) -> WorkerStat
         "state": "online",
         "answering": True,
         "last_heard": time.time(),
+        "missed_at": None,
         "drained": queues.drained,
         "outdated": core.controls.outdated or None,
         "labels": sorted(core.setup.labels),
@@ -113,6 +114,7 @@ def _device(core: Core, state: DeviceState, crashes: list[Crashes]) -> DeviceSta
         "foreign": usage.foreign,
         "free": max(0, usage.room),
         "breaker": state.breaker.state(now),
+        "drained": state.drained or core.queues.drained,
         "problem": core.availability.closed(state)[0] or None,
         "models": [_model(each, now) for each in core.residents.planned_on(state)],
         "failing": [

@@ -322,6 +322,7 @@ class Bench(World):
                 assert not (resident.calls and resident.entry.pin)
             case told.Submit(resident, calls):
                 assert resident.phase == "running"
+                assert not any(each.drained for each in resident.devices), "a drained device took a task"
                 assert len({call.jobs[0].key.model for call in resident.calls.values()}) == 1
                 needed = calls[0].jobs[0].key.model.partition(":")[0].split("+")
                 assert set(needed) <= set(resident.entry.name.split("+")), "a task ran without its model"

@@ -88,7 +88,8 @@ def faults(bench, rng, jobs):
             bench.steer(worker, rng.choice(["load", "unload", "reload", "reload"]), rng.choice(models))
 
     def drain():
-        bench.steer(worker := rng.choice(bench.workers), "drain")
+        worker = rng.choice(bench.workers)
+        bench.steer(worker, "drain", rng.choice(["", rng.choice(worker.core.catalog.scheduled).label]))
         bench.clock.after(rng.uniform(0, 3), resume, worker)
 
     def resume(worker):
