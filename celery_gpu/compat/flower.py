@@ -1,5 +1,8 @@
 """Adding to Flower's pages and to what it keeps of a task. Flower has no plugin interface."""
 
+import functools
+import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,3 +29,24 @@ def keep_task_fields(names: tuple[str, ...], on_receipt: tuple[str, ...]) -> Non
         setattr(task, name, None)
     task._fields += names
     task.merge_rules[states.RECEIVED] += on_receipt
+
+
+def forget_old_failures(marker: str) -> None:
+    """Celery keeps a failure's state and traceback for good, though a dead letter may run again.
+
+    Only for tasks that have the field `marker`.
+    """
+    task: Any = Task
+    stock = inspect.unwrap(task.event)
+
+    @functools.wraps(stock)
+    def event(self: Any, type_: str, timestamp: float | None = None, *args: Any, **options: Any) -> None:
+        is_ours = getattr(self, marker, None)
+        is_again = type_ in ("received", "started") and (timestamp or 0) > (self.failed or math.inf)
+        if is_ours and is_again and self.state == states.FAILURE:
+            self.state = states.PENDING
+        stock(self, type_, timestamp, *args, **options)
+        if is_ours and self.state == states.SUCCESS:
+            self.exception = self.traceback = None
+
+    task.event = event

@@ -7,7 +7,11 @@ from flower.views import BaseHandler
 from tornado.web import HTTPError
 
 from ..errors import BrokerUnavailable, GpuError
+from ..monitoring import why
+from ..monitoring.explain import Why
 from .feed import Feed
+
+_SHORTEST_START = 4  # of an id
 
 
 class Refusal(HTTPError):
@@ -24,7 +28,7 @@ class Handler(BaseHandler):
         feed: Feed = self.settings["gpu_feed"]
         return feed
 
-    async def ask[T](self, function: Callable[..., T], *arguments: str) -> T:
+    async def ask[T](self, function: Callable[..., T], *arguments: object) -> T:
         """`function(app, *arguments)` on Flower's threads, within its limit on calls to the broker."""
 
         def call() -> T | GpuError:
@@ -37,3 +41,19 @@ class Handler(BaseHandler):
         if isinstance(answer, GpuError):
             raise Refusal(503 if isinstance(answer, BrokerUnavailable) else 400, str(answer))
         return answer
+
+    async def find(self, task_id: str) -> Why:
+        """The tab prints only the start of an id, so that will do for a task that Flower has seen."""
+        found, start = await self.ask(why, task_id), task_id.strip().lower()
+        if found["state"] != "unknown" or len(start) < _SHORTEST_START:
+            return found
+        seen = {*self.feed.ids, *self.application.events.state.tasks}
+        whole = sorted(each for each in seen if str(each).lower().startswith(start))
+        if not whole or found["id"] in whole:
+            return found
+        if whole[1:]:
+            examples = f"such as {whole[0]!r} and {whole[1]!r}"
+            raise Refusal(
+                400, f"{len(whole):,} tasks' ids start with {start!r}, {examples}. Give more of the id."
+            )
+        return await self.ask(why, whole[0])

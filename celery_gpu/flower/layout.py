@@ -1,17 +1,36 @@
 """A snapshot arranged for the tab: bars, timelines and table rows. No markup, and no I/O."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..monitoring.activity import WINDOW, Span
-from ..monitoring.snapshot import DeviceStatus, Snapshot, WorkerStatus
+from ..monitoring.snapshot import DeviceStatus, ModelStatus, Snapshot, TaskStatus, WorkerStatus
 from ..units import format_duration
 
-_COLOURS = 10  # as in the style sheet
+COLOURS = 10  # as in the style sheet
 _WINDOWS = (60.0, 120.0, WINDOW)
 _STEPS = 300  # across a timeline; runs that are closer than one step are drawn as one
+
+
+class Listing[T]:
+    """The first rows of a list, or all once it is open. About `fits` of them show without scrolling."""
+
+    def __init__(
+        self,
+        key: str,
+        rows: Sequence[T],
+        opened: Container[str],
+        *,
+        fits: int,
+        most: int = 20,
+        total: int = 0,
+    ) -> None:
+        self.key, self.is_open, self.total = key, key in opened, total or len(rows)
+        self.rows = rows if self.is_open else rows[:most]
+        self.overflows, self.style = self.total > fits, " gpu-open" * self.is_open
 
 
 class Palette:
@@ -26,7 +45,7 @@ class Palette:
         uses = Counter(self._numbers.values())
         for name in names:
             if name not in self._numbers:
-                self._numbers[name] = min(range(_COLOURS), key=uses.__getitem__)
+                self._numbers[name] = min(range(COLOURS), key=uses.__getitem__)
                 uses[self._numbers[name]] += 1
         return {name: f"gpu-c{number}" for name, number in self._numbers.items()}
 
@@ -62,6 +81,40 @@ def memory(device: DeviceStatus, colours: Mapping[str, str]) -> list[Segment]:
     return [segment for segment in segments if segment.size > 0 or segment.style == "gpu-free"]
 
 
+def taken(device: DeviceStatus) -> int:
+    """Of its budget, as `celery gpu status` counts it."""
+    return device["reserved"] + device["reserved_by_others"] + device["foreign"]
+
+
+def drain_state(devices: Iterable[DeviceStatus]) -> str:
+    return "draining" if any(device["models"] for device in devices) else "drained"
+
+
+def device_rows(device: DeviceStatus) -> list[tuple[str, Any]]:
+    """Trouble first, then whatever is busy, then what takes the most memory."""
+
+    def order(row: tuple[str, Any]) -> tuple[bool, bool, int]:
+        kind, each = row
+        if kind == "reservation":
+            return True, True, -each["size"]
+        unwell = each["health"] in ("stale", "dead") or any(task["slow"] for task in each["tasks"])
+        return not unwell, each["state"] in ("idle", "asleep", "spare"), -each["reserved"]
+
+    holders: list[tuple[str, Any]] = [("model", each) for each in device["models"]]
+    holders += [("reservation", each) for each in device["reservations"]]
+    return [
+        *([("problem", device["problem"])] if device["problem"] and not device.get("drained") else ()),
+        *(("failing", each) for each in device["failing"]),
+        *(("crashes", each) for each in device.get("crashes", ())),
+        *sorted(holders, key=order),
+        *(("waiter", each) for each in device["waiters"]),
+    ]
+
+
+def tasks_of(model: ModelStatus) -> list[TaskStatus]:
+    return sorted(model["tasks"], key=lambda task: (not task["slow"], -task["seconds"]))
+
+
 def fill(state: str) -> str:
     return "gpu-hatched" if state in ("loading", "evicting") else "gpu-solid"
 
@@ -89,7 +142,7 @@ def window(snapshot: Snapshot) -> float:
 
 
 def timeline(worker: WorkerStatus, label: str, snapshot: Snapshot, seconds: float) -> dict[str, list[Mark]]:
-    """Each model's marks on one device, with the model that was active last at the end."""
+    """Each model's marks on one device, with the model that was active last at the top."""
     begins = _clock(worker, snapshot) - seconds
     rows: dict[str, list[Span]] = {}
     for span in _timelines(worker).get(label, ()):
@@ -100,8 +153,8 @@ def timeline(worker: WorkerStatus, label: str, snapshot: Snapshot, seconds: floa
                 row[-1]["count"] += span["count"]
             else:
                 row.append(span.copy())
-    latest_last = sorted(rows, key=lambda name: max(span["end"] for span in rows[name]))
-    return {name: [_mark(span, begins, seconds) for span in rows[name]] for name in latest_last}
+    latest_first = sorted(rows, key=lambda name: -max(span["end"] for span in rows[name]))
+    return {name: [_mark(span, begins, seconds) for span in rows[name]] for name in latest_first}
 
 
 def _timelines(worker: WorkerStatus) -> Mapping[str, Sequence[Span]]:
@@ -139,6 +192,7 @@ def _mark(span: Span, begins: float, seconds: float) -> Mark:
 class QueueRow:
     """With several workers, the median and the 95th percentile are the slowest worker's."""
 
+    lane: str
     model: str
     depth: int = 0
     oldest: float | None = None
@@ -147,33 +201,57 @@ class QueueRow:
     p95: float | None = None
     reasons: list[str] = field(default_factory=list)
     stranded: bool = False
+    has_variants: bool = False  # that wait in the same lane
 
 
-def queue_rows(snapshot: Snapshot) -> dict[str, list[QueueRow]]:
-    """By lane, the queues that hold tasks or have lately, with those that hold tasks first."""
-    lanes: defaultdict[str, dict[str, QueueRow]] = defaultdict(dict, {lane: {} for lane in snapshot["lanes"]})
-    for queue in snapshot["queues"]:
-        lanes[queue["lane"]][queue["model"]] = QueueRow(
-            queue["model"],
-            queue["depth"],
-            queue["oldest_wait"],
-            reasons=queue["reasons"],
-            stranded=not queue["workers"],
-        )
+def queue_rows(snapshot: Snapshot) -> list[QueueRow]:
+    """The queues that hold tasks or have lately. The deepest come first, then those that have waited most."""
+    rows: dict[tuple[str, str], QueueRow] = {}
+
+    def row_for(lane: str, model: str) -> QueueRow:
+        return rows.setdefault((lane, model), QueueRow(lane, model))
+
+    for queue in snapshot["queues"]:  # messages that a worker has set aside are a queue of their own
+        row = row_for(queue["lane"], queue["model"])
+        row.depth, row.oldest = row.depth + queue["depth"], _most(row.oldest, queue["oldest_wait"])
+        row.reasons += [each for each in queue["reasons"] if each not in row.reasons]
+        row.stranded |= not queue["workers"]
+    for lane, model in rows:
+        if ":" in model and (family := rows.get((lane, model.partition(":")[0]))):
+            family.has_variants = True
     for worker in snapshot["workers"]:
         for recent in worker["activity"]["recent"] if worker["activity"] else ():
-            row = lanes[recent["lane"]].setdefault(recent["model"], QueueRow(recent["model"]))
+            row = row_for(recent["lane"], recent["model"])
             row.ran += recent["count"]
             row.median, row.p95 = _most(row.median, recent["wait_median"]), _most(row.p95, recent["wait_p95"])
-    return {
-        lane: sorted(rows.values(), key=lambda row: (not row.depth, row.model))
-        for lane, rows in lanes.items()
-    }
+    return sorted(rows.values(), key=lambda row: (-row.depth, -(row.oldest or 0), row.model, row.lane))
 
 
-def sentences(reasons: Iterable[str]) -> list[str]:
-    """A worker's reason has a sentence for each of its devices. A short one stays with the next."""
-    return [each.strip() for reason in reasons for each in re.findall(r"(?s).{30,}?\.(?= )|.+", reason)]
+def is_one_project(name: str) -> bool:
+    """Not those without a project, nor one of RabbitMQ's shared queues, nor the hash of a long name."""
+    return not re.fullmatch(r"|#\d+|[0-9a-f]{32}", name)
+
+
+@dataclass(frozen=True)
+class RamRow:
+    worker: str
+    model: str
+    size: int = 0
+    kept: bool = False
+    trouble: str = ""
+
+
+def ram_rows(workers: Iterable[WorkerStatus]) -> list[RamRow]:
+    """Models that could not be kept come first, then those being read, then the largest."""
+    rows: list[RamRow] = []
+    for worker in workers:
+        if ram := worker.get("ram"):
+            name = worker["hostname"]
+            rows += [
+                RamRow(name, each["model"], each["size"], each["state"] == "kept") for each in ram["copies"]
+            ]
+            rows += [RamRow(name, model, trouble=why) for model, why in ram["not_kept"].items()]
+    return sorted(rows, key=lambda row: (not row.trouble, row.kept, -row.size, row.model))
 
 
 def _most(*values: float | None) -> float | None:
@@ -192,3 +270,10 @@ def count(number: int, noun: str) -> str:
 
 def duration(seconds: float | None) -> str:
     return "—" if seconds is None else format_duration(max(0.0, seconds))
+
+
+def gpu_time(seconds: float) -> str:
+    """In hours at most, since that is how GPU time is counted."""
+    if seconds < 120:
+        return format_duration(seconds)
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -1,11 +1,11 @@
 """Where the plugin joins Flower: routes, templates and the fields of task events."""
 
-import functools
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from flower.app import Flower
 from flower.utils import strtobool
@@ -13,13 +13,14 @@ from tornado.template import Loader, Template
 from tornado.web import RequestHandler
 
 from ..client.plugin import Plugin
-from ..compat.flower import keep_task_fields, patched_template
+from ..compat.flower import forget_old_failures, keep_task_fields, patched_template
 from ..core import headers
 from ..monitoring.activity import describe_crashes
-from ..monitoring.snapshot import Snapshot
+from ..monitoring.snapshot import Snapshot, describe_silence
 from ..units import format_size
 from . import api, layout, stock, views
 from .feed import Feed
+from .usage import History
 
 RECEIVED_FIELDS = (headers.LANE, headers.MODEL, headers.PROJECT)
 TASK_FIELDS = (*RECEIVED_FIELDS, headers.DEVICE, "gpu_wait", "gpu_load")
@@ -27,11 +28,14 @@ TASK_FIELDS = (*RECEIVED_FIELDS, headers.DEVICE, "gpu_wait", "gpu_load")
 ROUTES: dict[str, type[RequestHandler]] = {
     "/gpu/?": views.Tab,
     "/gpu/live": views.Live,
+    "/gpu/usage": views.Usage,
     "/gpu/why": views.Why,
     r"/gpu/static/(gpu\.css|gpu\.js)": views.Asset,
     "/api/gpu/?": api.Status,
     "/api/gpu/task/(.+)": api.TaskStatus,
     "/api/gpu/dead/retry/(.+)": api.Retry,
+    "/api/gpu/(drain|resume|unload)": api.Steer,
+    "/api/gpu/cancel": api.Cancel,
     "/broker": stock.Broker,
     "/api/queues/length": stock.QueueLengths,
     "/metrics": stock.Metrics,
@@ -42,15 +46,16 @@ class Templates(Loader):
     """Flower's templates as patched, and the plugin's own, whose names start with "gpu"."""
 
     def __init__(self, folder: str, root: str) -> None:
-        def gpu_url(path: str, name: str = "") -> str:
+        def gpu_url(path: str, name: str = "", **query: str) -> str:
             # Slashes too, which Tornado leaves: an id such as "../x" must not lead to another route.
-            return root + path + quote(name, safe="")
+            return root + path + quote(name, safe="") + (f"?{urlencode(query)}" if query else "")
 
         names = {
             "gpu_url": gpu_url,
             "layout": layout,
             "format_size": format_size,
             "describe_crashes": describe_crashes,
+            "describe_silence": describe_silence,
         }
         super().__init__(folder, namespace=names)
 
@@ -65,23 +70,37 @@ def attach(application: Flower, plugin: Plugin) -> None:
     root = f"/{(options.url_prefix or '').strip('/')}".rstrip("/")
     templates = Templates(settings["template_path"], root)
     settings["template_loader"], settings["gpu_feed"] = templates, Feed(plugin)
-    settings["gpu_board"] = functools.partial(_board, templates, layout.Palette(), _retry_refusal(options))
+    settings["gpu_board"] = Board(templates, layout.Palette(), _refusal(options))
+    settings["gpu_history"] = History(plugin)
     # These are tried before Flower's own.
     application.add_handlers(".*", [(re.escape(root) + path, handler) for path, handler in ROUTES.items()])
     keep_task_fields(TASK_FIELDS, RECEIVED_FIELDS)
+    forget_old_failures(headers.LANE)
 
 
-def _board(templates: Templates, palette: layout.Palette, refusal: str, snapshot: Snapshot | None) -> bytes:
-    if not snapshot:
-        return b""
-    template = templates.load("gpu-board.html")
-    return template.generate(snapshot=snapshot, colours=palette.colours(snapshot), retry_refusal=refusal)
+@dataclass(frozen=True)
+class Board:
+    """Renders a snapshot. Viewers who have the same lists open have equal boards, and share the work."""
+
+    templates: Templates
+    palette: layout.Palette
+    refusal: str = ""
+    opened: frozenset[str] = frozenset()
+
+    def __call__(self, snapshot: Snapshot | None) -> bytes:
+        if not snapshot:
+            return b""
+        colours, template = self.palette.colours(snapshot), self.templates.load("gpu-board.html")
+        return template.generate(snapshot=snapshot, colours=colours, refusal=self.refusal, opened=self.opened)
 
 
-def _retry_refusal(options: Any) -> str:
-    """Why the API would refuse the retry button, if it would."""
+def _refusal(options: Any) -> str:
+    """Why the API would refuse the tab's buttons, if it would."""
     if options.read_only:
-        return "Flower is in read-only mode."
+        return "Flower is in read-only mode, so Drain, Resume, Unload, Cancel and Retry are off."
     if options.basic_auth or options.auth or strtobool(os.environ.get("FLOWER_UNAUTHENTICATED_API") or "no"):
         return ""
-    return "Retrying needs Flower's API: set --basic_auth, --auth or FLOWER_UNAUTHENTICATED_API=true."
+    return (
+        "Drain, Resume, Unload, Cancel and Retry need Flower's API: "
+        "set --basic_auth, --auth or FLOWER_UNAUTHENTICATED_API=true."
+    )

@@ -14,6 +14,7 @@ from ..broker import open_admin
 from ..broker.queues import read_queues
 from ..client.plugin import plugin_for
 from ..metrics import collector
+from ..models.model import find_model
 from ..monitoring.snapshot import Snapshot
 from .base import Handler
 
@@ -27,8 +28,11 @@ class _WithLanes(Handler):
     async def queues(self, names: Iterable[str]) -> list[dict[str, Any]]:
         depths = await self.ask(lane_depths)
         broker = super().get_broker()  # type: ignore[no-untyped-call]
+        # A worker serves a queue for each lane and model, and most are empty.
+        split = self.feed.plugin.settings.lanes.split
+        others = (name for name in names if not split(name) or not find_model(name.partition(".")[2]))
         rows = {name: {"name": name, "messages": depth} for name, depth in depths.items()}
-        rows |= {row["name"]: row for row in await broker.queues(sorted({*names, *depths}))}
+        rows |= {row["name"]: row for row in await broker.queues(sorted({*others, *depths}))}
         return [row for _, row in sorted(rows.items())]
 
 

@@ -1,5 +1,6 @@
 """Rows and totals, as plain data."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +50,17 @@ def ask(database: Database, question: Question) -> dict[str, Any]:
     groups.sort(key=lambda group: (-group["gpu_seconds"], -group["seconds"], -group["count"]))
     total = {name: sum(group[name] for group in groups) for name in _FIGURES}
     return {"rows": rows, "groups": groups, "total": total}
+
+
+def gpu_time(database: Database, edges: Sequence[float]) -> list[list[tuple[str | None, str | None, float]]]:
+    """Between each two edges, the GPU seconds of the attempts that ended then, by project and model."""
+    columns, steps = tables.attempts.c, []
+    totals = sa.select(columns.project, columns.model, sa.func.sum(columns.gpu_seconds))
+    for since, until in itertools.pairwise(edges):
+        query = totals.where(columns.ended_at >= since, columns.ended_at < until)
+        with database.reading() as connection:  # for each step, since on SQLite a reader holds up the writers
+            steps.append(list(connection.execute(query.group_by(columns.project, columns.model)).tuples()))
+    return steps
 
 
 def count_before(database: Database, before: float) -> dict[str, int]:

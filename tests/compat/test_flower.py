@@ -20,7 +20,7 @@ from flower.views import BaseHandler, broker, monitor
 from tornado.template import Loader
 
 from celery_gpu.client.plugin import installed
-from celery_gpu.compat.flower import patched_template
+from celery_gpu.compat.flower import forget_old_failures, patched_template
 from celery_gpu.flower import extend
 
 TEMPLATES, STATIC = Path(urls.settings["template_path"]), Path(urls.settings["static_path"])
@@ -74,6 +74,20 @@ def test_celery_keeps_the_fields_that_a_task_class_lists():
     task = Wider("id")
     task.event("received", 1.0, fields={"extra": 7})
     assert task.as_dict()["extra"] == 7 and "name" in Task.merge_rules[states.RECEIVED]
+
+
+def test_a_gpu_task_that_runs_again_is_no_longer_shown_as_failed(monkeypatch):
+    monkeypatch.setattr(Task, "event", Task.event)
+    forget_old_failures("gpu_lane")
+    seen = {}
+    for name, fields in (("ours", {"gpu_lane": "batch"}), ("ordinary", {})):
+        task, seen[name] = Task(name, **fields), []
+        task.event("failed", 2.0, fields={"traceback": "old"})
+        for kind, at in (("received", 1.0), ("started", 3.0), ("succeeded", 4.0)):  # the first comes late
+            task.event(kind, at)
+            seen[name].append((task.state, task.traceback))
+    assert seen["ours"] == [("FAILURE", "old"), ("STARTED", "old"), ("SUCCESS", None)]
+    assert seen["ordinary"] == [("FAILURE", "old"), ("FAILURE", "old"), ("SUCCESS", "old")]
 
 
 def test_a_command_whose_app_lacks_the_plugin_is_left_as_it_is():

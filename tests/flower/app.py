@@ -32,6 +32,16 @@ def huge(device):
     return None
 
 
+@gpu_model(vram="100MB", variants=[f"a-long-name-that-differs-only-at-the-end-{n:02}" for n in range(40)])
+def many(device, variant):
+    return None
+
+
+@gpu_model(vram="1GB", to_device=lambda model, device: model)
+def kept():
+    return bytes(2**20)
+
+
 @gpu_task(name=markup("task"), model="styled:plain")
 def paint(model, gate=None):
     if gate:

@@ -8,7 +8,8 @@ import pytest
 from tornado.escape import xhtml_escape
 
 from celery_gpu.flower import layout
-from celery_gpu.flower.site import Templates
+from celery_gpu.flower.site import Board, Templates
+from celery_gpu.flower.usage import chart
 from celery_gpu.monitoring.snapshot import Snapshot
 
 from .names import markup
@@ -30,10 +31,9 @@ def filled(kind, text):
     return text if kind is str else kind(1)
 
 
-def board(snapshot):
-    template = Templates(flower.urls.settings["template_path"], "").load("gpu-board.html")
-    colours = layout.Palette().colours(snapshot)
-    return template.generate(snapshot=snapshot, colours=colours, retry_refusal="").decode()
+def board(snapshot, *opened):
+    templates = Templates(flower.urls.settings["template_path"], "")
+    return Board(templates, layout.Palette(), opened=frozenset(opened))(snapshot).decode()
 
 
 @pytest.fixture
@@ -46,15 +46,21 @@ def worker(snapshot):
     return snapshot["workers"][0]
 
 
-def test_every_text_of_a_snapshot_is_escaped():
-    page = board(filled(Snapshot, markup("any")))
+@pytest.mark.parametrize("drained", [False, True])
+def test_every_text_of_a_snapshot_is_escaped(drained):
+    snapshot = filled(Snapshot, markup("any"))
+    [worker] = snapshot["workers"]
+    worker.update(drained=drained, outdated=worker["outdated"] * drained)
+    worker["devices"][0].update(drained=drained)
+    worker["devices"][0]["models"][0].update(pinned=drained)
+    page = board(snapshot)
     assert page.count(xhtml_escape(markup("any"))) > 20
     assert "<img" not in page and "'\">" not in page
 
 
 @pytest.mark.parametrize("state", ["stale", "offline"])
 def test_a_silent_worker_is_marked_and_its_tasks_do_not_count(snapshot, worker, state):
-    worker.update(state=state, answering=False, last_heard=snapshot["at"] - 45)
+    worker.update(state=state, answering=False, missed_at=None, last_heard=snapshot["at"] - 45)
     if state == "offline":
         worker.update(devices=[], activity=None)
     page = board(snapshot)
@@ -90,17 +96,44 @@ def test_a_model_keeps_its_colour_when_others_come_and_go(snapshot, worker):
     assert seen[0]["b"] == seen[1]["b"] != seen[1]["c"]
 
 
-def test_a_thousand_queues_and_models_give_a_short_page_that_counts_them(snapshot, worker):
+def test_of_a_thousand_queues_and_models_the_worst_show_and_all_can_be_opened(snapshot, worker):
     device, names = worker["devices"][0], [f"m{number}" for number in range(1000)]
-    snapshot["queues"] = [snapshot["queues"][0] | {"model": name} for name in names]
-    device["models"] = [device["models"][0] | {"name": name} for name in names]
-    page = re.sub(r"\s+", " ", board(snapshot))
-    assert page.count("<tr") < 40 and "with 975 tasks waiting" in page and "988 more models" in page
+    queue, model = snapshot["queues"][0], device["models"][0] | {"state": "idle", "tasks": []}
+    snapshot["queues"] = [
+        *(queue | {"model": name} for name in names),
+        queue | {"model": "deep", "depth": 500},
+    ]
+    device["models"] = [
+        *(model | {"name": name} for name in names),
+        model | {"name": "busy", "state": "running"},
+    ]
+    for opened, queues, models in (([], 20, 18), (["lanes"], 1002, 18), (["models x x"], 20, 1001)):
+        page = board(snapshot, *opened)
+        shown = re.findall(r'<tr data-key="x\.(\w+)', page), re.findall(r'data-key="model (\w+)', page)
+        assert [(each[0], len(each)) for each in shown] == [("deep", queues), ("busy", models)]
+        assert page.count("Show fewer") == len(opened)
 
 
-def test_the_reasons_of_many_devices_fold_behind_the_first(snapshot):
-    devices = " ".join(f"GPU {index} has 1.5 GiB of its budget free." for index in range(16))
-    snapshot["queues"][0]["reasons"] = [f"x needs 9 GiB. {devices}"]
+def test_the_memory_that_is_taken_and_what_is_free_add_up_to_the_budget(snapshot, worker):
+    sizes = {"reserved": 20 * GIB, "reserved_by_others": 3 * GIB, "foreign": GIB, "free": 0, "used": 18 * GIB}
+    worker["devices"][0].update(sizes, budget=24 * GIB, total=24 * GIB)
+    page = board(snapshot)
+    assert ">24 GiB of 24 GiB taken<" in page and "Free 0 B" in page
+
+
+def test_the_reasons_of_other_workers_fold_behind_the_first(snapshot):
+    snapshot["queues"][0]["reasons"] = ["One.", "Two.", "Three."]
     shown, _, folded = board(snapshot).partition("</summary>")
-    assert "<summary>x needs 9 GiB. GPU 0 has 1.5 GiB of its budget free. <" in shown and "15 more" in shown
-    assert "GPU 15 has" in folded
+    assert "<summary>One. <" in shown and "Two." not in shown and "Three." in folded
+
+
+def test_only_a_project_that_can_be_named_can_be_cancelled(snapshot):
+    snapshot["projects"] = {"a&b": 3, "": 2, "#17": 1}
+    assert re.findall(r"cancel\?project=([^\"]*)", board(snapshot)) == ["a%26b"]
+
+
+def test_a_chart_keeps_every_second_though_it_colours_only_the_largest():
+    made = chart([{f"p{number}": number for number in range(1, 13)}, {}, {"p1": 99}])
+    assert [(each.name, each.seconds) for each in made.shares[:2]] == [("p1", 100), ("p12", 12)]
+    assert [sum(seconds for _, seconds in column) for column in made.columns] == [78, 0, 99]
+    assert (len(made.shares), len(made.columns[0]), made.total, made.peak) == (12, 11, 177, 99)

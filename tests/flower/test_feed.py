@@ -15,7 +15,7 @@ def polls(monkeypatch):
     polls = SimpleNamespace(previous=[], open=threading.Event(), error=None)
     polls.open.set()
 
-    def take_snapshot(plugin, timeout, previous):
+    def take_snapshot(plugin, timeout, previous, letters):
         polls.previous.append(previous)
         polls.open.wait()
         if polls.error:
@@ -23,6 +23,7 @@ def polls(monkeypatch):
         return {"number": len(polls.previous)}
 
     monkeypatch.setattr(module, "take_snapshot", take_snapshot)
+    monkeypatch.setattr(Feed, "_remember_ids", lambda *_: None)
     return polls
 
 
