@@ -234,6 +234,7 @@ def test_each_button_does_what_it_says(setup, steerable, page, expect):
     expect(retry).to_be_visible()
     flag(gate).touch()
     retry.click()
+    expect(notice).to_have_text(f"Queued {rejected.id} again.")
     assert stored(setup, rejected.id) == "accepted"
 
     button(page.locator(".gpu-model", has_text="styled:plain").first, "Unload").click()
