@@ -1,5 +1,6 @@
 """The tab in headless Chromium, against a real worker."""
 
+import itertools
 import re
 import shutil
 import time
@@ -9,6 +10,7 @@ import pytest
 import celery_gpu
 from celery_gpu.history.database import Database
 from celery_gpu.history.location import locate
+from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag
 from ..harness import missing
@@ -154,6 +156,30 @@ def test_a_selection_the_focus_and_the_readers_place_hold_while_rows_come_and_go
     page.evaluate("getSelection().empty(), document.activeElement.blur()")
     expect(row(page, "many:")).to_have_count(0)
     assert page.locator("#gpu-dead").bounding_box()["y"] == below
+
+
+def test_a_button_stays_under_the_pointer_when_another_row_overtakes(setup, flower, page, expect):
+    steer(setup, "drain")
+    send(setup, variant(1), 2)
+    page.goto(flower.url + "/gpu")
+    cancel = button(row(page, variant(1)), "Cancel")
+    expect(cancel).to_be_visible()
+    expect(row(page, variant(2))).to_have_count(0)
+    cancel.hover()
+    place = cancel.bounding_box()
+    send(setup, variant(2), 9)
+    moves = itertools.cycle((5, 6))
+
+    def has_come():
+        page.mouse.move(place["x"] + next(moves), place["y"] + 5)
+        return row(page, variant(2)).count()
+
+    wait_until(has_come)
+    assert cancel.bounding_box() == pytest.approx(place, abs=1)
+    first = page.get_by_label("Lanes").locator("tbody tr").first
+    assert variant(1) in first.inner_text()
+    page.mouse.move(0, 0)
+    expect(first).to_contain_text(variant(2))
 
 
 def test_on_a_phone_the_worst_comes_first_with_its_figures_and_a_list_opens(setup, flower, page, expect):
