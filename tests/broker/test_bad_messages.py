@@ -16,6 +16,7 @@ import celery_gpu
 from celery_gpu.broker import notices
 from celery_gpu.broker.amqp import names
 from celery_gpu.broker.amqp.channels import Channels
+from celery_gpu.broker.amqp.messages import key_of
 from celery_gpu.compat.amqp import sendable
 from celery_gpu.core import headers
 from celery_gpu.monitoring.dead_letters import retry_letter
@@ -272,3 +273,11 @@ def test_headers_that_are_too_deep_to_write_again_are_given_up(start, wire):
     with setup.store() as store:
         wait_until(lambda: not store.find_queues() and store.count_dead_letters() > len(depths))
     assert goes_on(setup)
+
+
+def test_messages_with_the_same_unusable_id_are_not_taken_for_each_other():
+    def key(task_id):
+        return key_of(amqp.Message(application_headers={"id": task_id, "retries": 0}))
+
+    assert key("a") == key("a")
+    assert key(["a"]) != key(["a"])

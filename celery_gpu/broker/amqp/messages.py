@@ -14,6 +14,7 @@ import kombu
 
 from ...compat.amqp import sendable
 from .. import aside
+from ..contents import is_id
 from ..dead_letter import DEAD_LETTER_FORMAT, DeadLetter, read_letter
 from ..shapes import NUMBER, read_json
 from . import names
@@ -39,7 +40,7 @@ def key_of(raw: Any) -> str:
     found = headers_of(raw)
     if names.COPY in found:
         return str(found[names.COPY])
-    return f"{found['id']} {found.get('retries')}" if found.get("id") else new_key()
+    return f"{found['id']} {found.get('retries')}" if is_id(found.get("id")) else new_key()
 
 
 def new_key() -> str:
