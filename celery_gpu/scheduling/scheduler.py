@@ -349,7 +349,8 @@ class Scheduler:
             model.family.load.add(took)
         if resident.takes_turns:
             state.typical.load.add(took)
-            state.load_pace.add(took / max(resident.size, 1))
+            state.load_seconds.add(took)
+            state.load_size.add(resident.size)
 
     def _recount(self, resident: Resident, before: list[Model]) -> None:
         if (after := resident.copy_of) != before:

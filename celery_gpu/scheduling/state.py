@@ -195,7 +195,7 @@ class State:
         self.recent: dict[Model, None] = {}  # the models most lately asked for, latest last
         self.preloads: dict[Model, None] = {}
         self.typical = Times()
-        self.load_pace = Mean()  # seconds a byte
+        self.load_seconds, self.load_size = Mean(), Mean()
         self.wake = math.inf
         self.news = 0  # grows with events, but not with time alone
 
@@ -239,7 +239,12 @@ class State:
 
     def load_time(self, model: Model) -> float:
         measured = model.times.load.value or model.family.load.value
-        return model.read_time + (measured or max(0.05, model.spec.size * (self.load_pace.value or 1 / GIB)))
+        return model.read_time + (measured or max(0.05, model.spec.size * self._load_pace))
+
+    @property
+    def _load_pace(self) -> float:
+        """Seconds a byte. A ratio of means, since a tiny model's load is all overhead."""
+        return self.load_seconds.value / self.load_size.value if self.load_size.value else 1 / GIB
 
     def run_time(self, queue: Queue) -> float | None:
         for mean in (queue.run_time, queue.model.times.run, queue.model.family.run):
