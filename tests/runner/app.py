@@ -39,7 +39,7 @@ class Encoder:
 
 encoder = gpu_model(name="encoder", vram="1GB")(Encoder)
 shared = gpu_model(name="shared", vram="1GB", concurrency=3)(Encoder)
-gpu_model(name="large", vram="4GB")(Encoder)
+gpu_model(name="large", vram="4.2GB")(Encoder)
 
 
 @gpu_task(name="pytorch.hold", model=encoder)

@@ -220,6 +220,14 @@ def test_a_swap_is_put_off_for_a_model_in_steady_use_but_never_for_a_lower_lane(
     assert bench.next() == expected
 
 
+def test_a_tiny_models_load_does_not_make_an_unknown_one_look_endless():
+    bench = Bench(10, tiny=1 / 128, a=8, b=8)
+    bench.place("tiny", "a", takes=0.2)
+    bench.use("batch.a")
+    bench.send("batch.b")
+    assert bench.scheduler.wake_at(bench.now) - bench.now < 1
+
+
 def test_a_swap_goes_ahead_once_the_victim_has_fallen_quiet():
     bench = Bench(10, a=8, b=8)
     bench.place("a")

@@ -7,8 +7,7 @@ from click.testing import CliRunner
 
 from celery_gpu.cli import gpu
 from celery_gpu.core.lanes import parse_lanes
-from celery_gpu.scheduling import ModelSpec
-from celery_gpu.simulation import Fleet, Request, SimulatedModel, simulate
+from celery_gpu.simulation import Fleet, Request, simulate
 from celery_gpu.simulation.trace import Given, read_trace
 from celery_gpu.units import GIB
 from tests.scheduling.bench import LANES
@@ -153,11 +152,3 @@ def test_within_one_day_the_order_of_day_and_month_does_not_matter():
 def test_times_that_may_be_a_spreadsheets_day_numbers_bring_a_warning(run, times, warned):
     result = run("--gpus", "24GB", "--json", trace=sent_at(*times))
     assert json.loads(result.stdout)["tasks"] == 2 and ("day numbers" in result.stderr) == warned
-
-
-def test_a_tiny_models_load_does_not_make_a_large_ones_look_endless():
-    sizes = {"tiny": (8 << 20, 0.2), "a": (5 << 30, 0.2), "b": (5 << 30, 0.2)}
-    models = [SimulatedModel(ModelSpec(name, size), load) for name, (size, load) in sizes.items()]
-    requests = [Request(at, name, "batch", 0.01) for at, name in enumerate(sizes)]
-    outcome = simulate(requests, models, LANES, Fleet([8 * GIB]))
-    assert outcome.waits[2] < 1
