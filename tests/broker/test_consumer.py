@@ -45,6 +45,18 @@ def test_messages_are_claimed_in_order_and_gone_once_acked(setup):
     assert waiting(setup) == 0
 
 
+def test_the_depth_of_a_queue_that_fills_again_after_a_claim_comes_right(setup):
+    send(setup, "a")
+    hand, other = setup.hand(), setup.hand()
+    hand.claim(1)
+    send(setup, *"bcd")
+    wait_until(lambda: hand.listen().depths["batch.a"] == 3)
+    hand.claim(3)
+    send(setup, "e")
+    other.claim(1)
+    wait_until(lambda: hand.listen().depths["batch.a"] == 0)
+
+
 def test_released_messages_keep_their_place_and_are_not_marked(setup):
     send(setup, *"abcd")
     hand = setup.hand()

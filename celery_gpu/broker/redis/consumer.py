@@ -98,7 +98,7 @@ class RedisConsumer(Consumer):
         self._acks.clear()
         depth, runs, *texts = reply
         if texts:
-            self._watch.expect_echo(queue)
+            self._watch.expect_echo(queue, depth)
         claims: list[Claim] = []
         for number, project, count in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
             key = lists[number].encode()

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _TOPICS = notices.FOR_WORKERS
 _POLL_EVERY = 0.05
 _ECHO_PAUSE = 0.002
+_GUESS_FOR = 1.0
 _SCAN_EVERY = 5.0
 
 
@@ -33,6 +34,7 @@ class Watch:
         self._echoes: set[str] = set()
         self._put_off: set[str] = set()
         self._put_off_until = math.inf
+        self._emptied: tuple[str, float] = "", 0.0  # by this worker's latest claim, and when
         self.unpark_at = 0.0
         self._poll_at = self._scan_at = 0.0
         self._cursor = b"0"
@@ -88,12 +90,13 @@ class Watch:
             self._listener.send("PING")
 
     def changes(self) -> Changes:
-        now = time.monotonic()
+        now, was_stale = time.monotonic(), set(self.stale_queues)
         while self._listener and self._listener.has_input():
             self._unanswered = 0
             kind, *_, keys = self._listener.read()
             if kind == b"message":
                 self._note(keys)
+        guessed = self._guess(self.stale_queues - was_stale, now)
         if now >= self._poll_at:
             self._notices |= {(worker, topic) for worker in self._admin.workers() for topic in _TOPICS}
             self._stale_notices |= self._notices
@@ -112,9 +115,11 @@ class Watch:
             self._note(keys)
             self.unpark_at = math.inf if float(seconds) < 0 else now + float(seconds)
         changes = Changes(
-            self._admin.depths(self.stale_queues) if self.stale_queues else {},
+            guessed | (self._admin.depths(self.stale_queues) if self.stale_queues else {}),
             self._admin.read_notices(list(self._stale_notices)),
         )
+        if changes.depths.get(self._emptied[0]):
+            self._emptied = "", 0.0
         if self._revokes_stale:
             self._revokes_read, changes.revokes = revokes.read_after(self._admin.link, self._revokes_read)
             self._revokes_stale = False
@@ -126,6 +131,19 @@ class Watch:
             pause = max(_POLL_EVERY, 20 * min(time.monotonic() - now, 0.05))
             self._poll_at = math.inf if self._listener else now + pause
         return changes
+
+    def _guess(self, changed: set[str], now: float) -> dict[str, int]:
+        """A change to a queue just emptied is a new task. Its claim will give the depth, so that can wait."""
+        queue, emptied_at = self._emptied
+        if queue not in changed or now > emptied_at + _GUESS_FOR:
+            return {}
+        self.stale_queues.remove(queue)
+        self._read_later(queue)
+        return {queue: 1}
+
+    def _read_later(self, queue: str) -> None:
+        self._put_off.add(queue)
+        self._put_off_until = min(self._put_off_until, time.monotonic() + _ECHO_PAUSE)
 
     def _note(self, keys: list[bytes] | None) -> None:
         if keys is None:  # the database was flushed
@@ -143,15 +161,15 @@ class Watch:
             elif queue := self._server.queue_of(key):
                 if queue in self._echoes:
                     self._echoes.remove(queue)
-                    self._put_off.add(queue)
-                    self._put_off_until = min(self._put_off_until, time.monotonic() + _ECHO_PAUSE)
+                    self._read_later(queue)
                 else:
                     self.stale_queues.add(queue)
 
-    def expect_echo(self, queue: str) -> None:
+    def expect_echo(self, queue: str, left: int) -> None:
         """A claim is reported back as a change. Reading the depth then would only slow the task's start."""
         if self._listener:
             self._echoes.add(queue)
+            self._emptied = "" if left else queue, time.monotonic()
 
     def close(self) -> None:
         if self._listener:
