@@ -17,7 +17,7 @@ RUNS_PER_RESCUE = 10
 STALLED = 3.0  # a load that has taken this many times as long as expected
 RECENT_MODELS = 32
 LANE_WEIGHT = 3.0  # a second's wait counts this many times more than in the lane below
-DEMAND_LOADS, DEMAND_RUNS = 80.0, 640.0  # arrivals are remembered for this many typical loads and runs
+DEMAND_LOADS, DEMAND_RUNS = 80.0, 640.0  # arrivals are remembered for this many typical loads, or runs
 BUSY_HORIZON = 10.0  # how long a device's activity is remembered, in typical load times
 
 
@@ -266,7 +266,7 @@ class State:
     @property
     def horizon(self) -> float:
         """Loads from RAM are so short that counting only those would leave too few arrivals to go by."""
-        return DEMAND_LOADS * self.beat + DEMAND_RUNS * self.typical.run.value
+        return max(DEMAND_LOADS * self.beat, DEMAND_RUNS * self.typical.run.value)
 
     def fade(self, model: Model, now: float) -> float:
         return math.exp((model.wanted_at - now) / self.horizon)
