@@ -115,11 +115,7 @@ def test_why_says_that_a_models_task_waits_for_its_set(setup):
     held = setup.tasks.hold.delay("why")
     wait_until(lambda: notes("holding", gate="why"))
     waiting = setup.tasks.one.delay()
-    wait_until(
-        lambda: (
-            "speech is resident on GPU 0, where speech+speakers" in str(celery_gpu.why(setup.app, waiting.id))
-        )
-    )
+    wait_until(lambda: "On GPU 0, speech+speakers" in str(celery_gpu.why(setup.app, waiting.id)))
     flag("why").touch()
     get(held), get(waiting)
 
