@@ -159,8 +159,7 @@ def wire(broker):
 
 def goes_on(setup):
     """Every way in still works, and every view can be printed."""
-    # Each odd project gets a new queue, and a new quorum queue is not used for 2 s.
-    assert setup.tasks.do.delay("after").get(timeout=120) == "a/after"
+    assert setup.tasks.do.delay("after").get(timeout=30) == "a/after"
     bare = setup.app.send_task("brokers.do", ["bare"], queue="batch", task_type=setup.tasks.ordinary)
     assert bare.get(timeout=30) == "a/bare"
     json.dumps(celery_gpu.status(setup.app, 0.5), allow_nan=False)
@@ -217,7 +216,7 @@ def test_damaged_messages_end_and_stop_nothing_else(start, broker, wire, seed):
             ]
 
         with contextlib.suppress(TimeoutError):
-            wait_until(lambda: not (store.find_queues() or pending()), 90)
+            wait_until(lambda: not (store.find_queues() or pending()))
         assert (store.find_queues(), pending()) == (set(), [])
         letters = list(store.dead_letters())
         assert len(letters) > 30

@@ -42,7 +42,7 @@ def test_an_old_worker_leaves_a_new_task_to_a_worker_that_starts_later(start, br
     setup.start_worker()
     words += ["bare", "later"]
     results += [bare, setup.tasks.added.delay("later")]
-    assert [each.get(timeout=75) for each in results] == [f"a/{word}" for word in words]
+    assert [each.get(timeout=30) for each in results] == [f"a/{word}" for word in words]
     if broker.kind == "redis":  # where a task that is given back keeps its place
         assert [each["word"] for each in notes("done") if each["word"].isdigit()] == words[2:10]
     assert nothing_is_left(setup)

@@ -107,7 +107,7 @@ class Resident(scheduling.Resident):
     # Its calls
     calls: dict[int, PendingCall] = field(default_factory=dict)
     accepts_more: bool = False  # more calls may be sent before these end
-    submitting: bool = False  # the last ones have yet to reach the runner
+    submitting: int = 0  # unanswered `Submit`s, some perhaps for calls that were taken back
     tasks_left: float  # before max_tasks_per_child
 
     use: Use = field(default_factory=Use)

@@ -112,11 +112,11 @@ class Runs:
             self._residents.move(resident, "running", queue=key, expected=expected, preemptible=preemptible)
             if starting := self._residents.quiet_start(resident.devices):
                 starting.disturbed = True
-        resident.submitting = True
+        resident.submitting += 1
         self._out.ask(Submit(resident, calls), functools.partial(self._submitted, resident, calls))
 
     def _submitted(self, resident: Resident, calls: list[PendingCall], error: Exception | None) -> None:
-        resident.submitting, first = False, calls[0]
+        resident.submitting, first = resident.submitting - 1, calls[0]
         if not (calls := [call for call in calls if call.ticket in resident.calls]):
             return  # they were taken back while a signal handler ran
         if error:

@@ -159,10 +159,46 @@ class FaultyRunner(Runner):
         for call in [each for each in self.running if each.ticket == message.ticket and not message.soft]:
             self.finish(call, [(End.STOPPED, None, 0)] * len(call.jobs))
 
+    def recall(self):
+        return super().recall().union(*(each.handlers.recall(self.resident) for each in self.bench.workers))
+
     def end(self, reason):
         while self.lent:
             self.lent.pop()()
         super().end(reason)
+
+
+class SlowHandlers:
+    """Holds calls back from their runner, as a handler of `task_received` does on its thread."""
+
+    def __init__(self, bench, worker):
+        self._bench, self._worker, self.unsent = bench, worker, {}
+        self._submit_now = worker.driver.handlers[told.Submit]
+        worker.driver.handlers[told.Submit] = self._submit
+
+    def _submit(self, question):
+        def send():
+            if self.unsent.get(question.resident) is question:
+                del self.unsent[question.resident]
+                self._submit_now(question)
+                self._worker.report(events.Refresh())
+            else:
+                self._worker.report(events.Answer(question))
+
+        assert question.resident not in self.unsent, "calls would pass those that have yet to be sent"
+        if seconds := self._bench.handler_seconds():
+            self.unsent[question.resident] = question
+            self._bench.clock.after(seconds, send)
+        else:
+            self._submit_now(question)
+
+    def calls(self, resident):
+        return self.unsent[resident].calls if resident in self.unsent else []
+
+    def recall(self, resident):
+        calls = self.calls(resident)
+        self.unsent.pop(resident, None)
+        return {call.ticket for call in calls}
 
 
 class Bench(World):
@@ -172,6 +208,7 @@ class Bench(World):
         self.load_faults = {}  # by model, what its next loads do
         self.blocked = {}  # calls that wait for a task or for memory
         self.events = 0
+        self.handler_seconds = lambda: 0  # how long the next handler of `task_received` takes
         self.weights = Counter()  # by model, the version of its files
         self.versions = {}  # of what each copy in RAM has read
         self._overrun = set()  # devices whose budget has been lowered under their models
@@ -206,7 +243,7 @@ class Bench(World):
             if not worker.driver._events:
                 self._check_agreement(worker)
 
-        worker.driver.carry_out = checked
+        worker.driver.carry_out, worker.handlers = checked, SlowHandlers(self, worker)
         worker.driver.handlers[told.Tell] = lambda it: worker.runners.of[it.resident].obey(it.message)
         return worker
 
@@ -341,7 +378,9 @@ class Bench(World):
             runner = runners.get(resident)
             assert resident.has_runner == bool(runner and runner.alive)
             assert set(resident.calls.values()) == (
-                {*runner.waiting, *runner.running} if resident.has_runner else set()
+                {*runner.waiting, *runner.running, *worker.handlers.calls(resident)}
+                if resident.has_runner
+                else set()
             )
             assert resident.phase == "evicting" or (resident.phase == "running") == bool(resident.calls)
             assert resident.reusable or resident.schedule.residents[resident.name] is resident

@@ -136,6 +136,7 @@ def test_every_task_ends_once_whatever_goes_wrong(seed):
     habits = [{}] * 12 + [{"does": "crash"}, {"does": "raise"}, {"does": "overrun"}, {"limits": (0.5, 0.2)}]
     jobs = arrivals(bench, rng, habits)
     faults(bench, rng, jobs)
+    bench.handler_seconds = lambda: rng.choice([0, 0.002, 0.03, 0.3]) * (seed % 2)
     play(bench)
     assert len(bench.broker.ended) == len(jobs)
 
