@@ -1,7 +1,7 @@
 """Reading a device's ledger, and making reservations in it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -114,8 +114,10 @@ def newcomer(page: DeviceFolder, size: int, label: str, rank: int, **options: An
 
 
 def admit(
-    ledgers: Sequence[Ledger], place: WaiterRecord, pid: int | None, children: bool = False
-) -> list[Reservation] | None:
+    ledgers: Sequence[Ledger], place: WaiterRecord, pid: int | None, children: bool = False,
+    leave_line: Callable[[], None] = lambda: None,
+) -> list[Reservation] | None:  # fmt: skip
+    """`leave_line` is called under the locks, so that nobody counts a waiter beside its own entries."""
     if len({ledger.page.folder for ledger in ledgers}) < len(ledgers):
         raise ValueError("A reservation names one device twice.")
     with ExitStack() as locks, ExitStack() as undo:
@@ -142,6 +144,7 @@ def admit(
             made.append(Reservation(ledger, replace(entry, base=_base(entry, usage)), usage.foreign))
             undo.callback(made[-1].release)
         undo.pop_all()
+        leave_line()
         return made
 
 

@@ -75,14 +75,12 @@ class Waiter:
             return None
         self._look()
         if chosen := sorted(each.index for each in to_take(self.candidates, self.count)):
+            ledgers = [self.ledgers[index] for index in chosen]
             try:
-                made = admit([self.ledgers[index] for index in chosen], self.place, pid, self._children)
+                if made := admit(ledgers, self.place, pid, self._children, self.cancel):
+                    return made
             except DeviceError as error:
                 self._faults.append(str(error))
-            else:
-                if made:
-                    self.cancel()
-                    return made
         self._aim()
         return None
 

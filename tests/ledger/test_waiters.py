@@ -1,8 +1,11 @@
 """The line: who is served when, and on which cards."""
 
+import contextlib
+
 import pytest
 
 from celery_gpu.ledger import Ledger, Waiter, reserve_together
+from celery_gpu.ledger.files import ENTRY, WAITER
 from celery_gpu.ledger.records import ABSENT_AFTER, AGE_PER_RANK
 from celery_gpu.units import GIB, Budget
 
@@ -213,3 +216,18 @@ def test_a_wait_is_explained_in_words_and_figures(host):
             "sdxl needs 8 GiB. GPU 0 has 5 GiB of its 16 GiB budget free: reserved by llama (10 GiB, leaves "
             "when idle); 1 GiB is used by other processes; ahead in line: first (6 GiB)."
         )
+
+
+def test_nobody_sees_a_waiter_beside_the_reservation_that_it_has_made(host, monkeypatch):
+    @contextlib.contextmanager
+    def look_after_each_lock(**options):
+        with locked(**options):
+            yield
+        if not card.page._holder:
+            seen.add((len(list(card.page.records(ENTRY))), len(list(card.page.records(WAITER)))))
+
+    _, [card] = host("8GB")
+    waiter, seen, locked = wait([card], 3), set(), card.page.locked
+    monkeypatch.setattr(card.page, "locked", look_after_each_lock)
+    assert waiter.try_reserve()
+    assert seen == {(0, 1), (1, 0)}

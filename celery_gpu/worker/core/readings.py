@@ -79,7 +79,7 @@ class Readings:
         device.read_at, device.unreadable, self._fresh[device] = self._out.now, reading.error, None
         residents = self._residents.on(device)
         if reading.usage:
-            device.usage = reading.usage
+            device.usage, device.freed = reading.usage, False
             device.crowded = device.device.is_gpu and reading.host_memory < 2 * device.runner_memory
             self._account(device, residents)
         measuring = any(each.exclusive and (each.entry.measuring or each.entry.unknown) for each in residents)

@@ -134,10 +134,14 @@ class Residents:
         self._out.give(Note(share.id, changes))
 
     def resize(self, resident: Resident, size: int) -> None:
+        for device in resident.shares:
+            device.freed |= size < resident.reserved
         resident.reserved = size
         self.note(resident, size=size, exclusive=False)
         self._scheduler.resize(resident, size)
 
     def release(self, resident: Resident) -> None:
         while resident.shares:
-            self._out.give(Release(resident.shares.popitem()[1].id))
+            device, share = resident.shares.popitem()
+            device.freed = True
+            self._out.give(Release(share.id))

@@ -1,15 +1,19 @@
 """Single situations, played through a whole core."""
 
+import functools
 import math
+import random
 
 import pytest
 
 from celery_gpu.errors import DeviceError
+from celery_gpu.ledger import Ledger, Waiter
 from celery_gpu.models.model import no_model
 from celery_gpu.scheduling import QueueKey
 from celery_gpu.units import GIB
 from celery_gpu.worker.core import events
 from celery_gpu.worker.core.entry import Found
+from celery_gpu.worker.core.instructions import Release
 from celery_gpu.worker.telemetry.forecast import Forecast
 
 from .bench import Bench, Job
@@ -39,6 +43,37 @@ def test_a_locked_ledger_holds_up_loads_but_not_resident_models():
     finish(bench, cold, warm)
     assert warm.started - began == pytest.approx(1.0, abs=0.005)
     assert cold.started - began > 2.0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_short_calls_that_are_taken_back_during_slow_handlers_all_run_once(seed):
+    bench, _ = one_worker(24, a={"gib": 4})
+    finish(bench, *(bench.send("batch.a", 0.001) for _ in range(20)))
+    bench.handler_seconds = functools.partial(random.Random(seed).choice, [0.001, 0.03, 0.06])
+    finish(bench, *(jobs := [bench.send("batch.a", 0.001) for _ in range(200)]))
+    assert {len(job.runs) for job in jobs} == {1}
+
+
+@pytest.mark.parametrize("in_ram", [False, True])
+@pytest.mark.parametrize("locked", [False, True])
+def test_a_waiter_costs_no_more_evictions_than_it_needs(in_ram, locked):
+    def release_and_lock(instruction):
+        release(instruction)
+        bench.lock_ledger(device, 0.1 * locked)
+
+    bench = Bench()
+    device = bench.device(24)
+    bench.add_ram(100 * GIB)
+    for name in "abc":
+        bench.model(name, 7, in_ram=in_ram)
+    handlers = bench.add_worker([device], alone=False).driver.handlers
+    release, handlers[Release] = handlers[Release], release_and_lock
+    for name in "abc":
+        finish(bench, bench.send(f"batch.{name}"))
+    waiter = Waiter([Ledger(device.folder, device, None)], 7 * GIB, rank=0, label="another program")
+    bench.clock.run_until(bench.clock.now + 0.8)
+    assert waiter.try_reserve(0)
+    assert bench.records["evicted"] == 1
 
 
 def test_a_task_that_another_waits_for_passes_a_waiter_that_needs_the_parents_memory():
