@@ -27,7 +27,8 @@ from .errors import (
     UnknownLane,
     UnknownModel,
 )
-from .models.model import GpuModel, gpu_model
+from .models.declare import gpu_model
+from .models.model import GpuModel
 from .monitoring import status, why
 lazy from .client.cancel import cancel
 lazy from .client.reserve import reserve

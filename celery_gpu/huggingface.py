@@ -11,7 +11,8 @@ from typing import Any
 
 from .errors import ConfigurationError
 from .hosting import Traits, placement
-from .models.model import GpuModel, gpu_model
+from .models.declare import gpu_model
+from .models.model import GpuModel
 lazy from .sizing import estimate
 lazy from .sizing.dtypes import parse_dtype
 lazy from .sizing.sources import Repository, parse_source

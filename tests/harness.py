@@ -18,7 +18,7 @@ from pytest_celery import (
     CeleryWorkerCluster,
 )
 
-from celery_gpu.models.model import models
+from celery_gpu.models.registry import models
 
 _models_of = {}
 

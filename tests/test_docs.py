@@ -15,7 +15,7 @@ from celery_gpu.client import declare
 from celery_gpu.client.plugin import FLAGS
 from celery_gpu.core import lanes
 from celery_gpu.core.settings import Settings
-from celery_gpu.models.model import models
+from celery_gpu.models.registry import models
 
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

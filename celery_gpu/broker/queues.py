@@ -7,7 +7,7 @@ from typing import TypedDict
 from urllib.parse import unquote
 
 from ..core.lanes import Lanes, queue_name
-from ..models.model import known_names
+from ..models.registry import known_names
 from . import aside, notices
 from .base import Admin
 from .notices import Profile

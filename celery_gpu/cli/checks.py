@@ -22,7 +22,8 @@ from ..core.settings import Settings
 from ..devices import Device, discover
 from ..errors import BrokerUnavailable, GpuError
 from ..ledger import Ledger
-from ..models.model import GpuModel, all_models, models
+from ..models.model import GpuModel
+from ..models.registry import all_models, models
 from ..monitoring.explain import stored_state
 from ..units import Budget, format_size
 from ..worker.startup import check_tasks, check_worker

@@ -12,7 +12,8 @@ from ..core.settings import Settings, read_settings
 from ..devices import discover
 from ..devices.nvidia import CONTEXT, HEADROOM
 from ..errors import DeviceError, SizingError
-from ..models.model import GpuModel, find_model, resolve_model
+from ..models.model import GpuModel
+from ..models.registry import find_model, resolve_model
 from ..sizing.result import WEIGHTS
 from ..units import GIB, format_size
 

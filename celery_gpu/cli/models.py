@@ -6,7 +6,7 @@ from typing import TypedDict
 import click
 
 from ..errors import UnknownModel, suggest
-from ..models.model import find_model, get_model, known_names
+from ..models.registry import find_model, get_model, known_names
 from ..monitoring.snapshot import KnownModel, Snapshot, take_snapshot
 from ..units import format_size
 from . import output

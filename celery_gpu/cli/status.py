@@ -15,7 +15,15 @@ lazy from rich.text import Text
 from ..broker.queues import SILENCE
 from ..errors import BrokerUnavailable, ConfigurationError
 from ..monitoring.activity import describe_crashes
-from ..monitoring.snapshot import DeviceStatus, ModelStatus, RamStatus, Snapshot, WorkerStatus, take_snapshot
+from ..monitoring.snapshot import (
+    DeviceStatus,
+    ModelStatus,
+    RamStatus,
+    ReloadStatus,
+    Snapshot,
+    WorkerStatus,
+    take_snapshot,
+)
 from ..units import format_duration, format_size
 from . import output
 from .output import Cell, counted, paint, paragraph, table
@@ -125,7 +133,7 @@ def _worker(worker: WorkerStatus, now: float) -> list[str]:
     lines = table([[Cell(worker["hostname"], "bold"), Cell("  ".join(facts), "dim")]])
     if condition := _condition(worker, now):
         lines += paragraph(condition, "red" if worker["state"] == "offline" else "yellow", 2)
-    for each in {it["model"]: it for it in worker.get("reloads", ())}.values():  # the latest of each model
+    for each in _not_superseded(worker.get("reloads", [])):
         if each["state"] == "running":
             lines += paragraph(f"Reloading {each['model']}: {each['detail']}.", "dim", 2)
         elif each["state"] == "failed":
@@ -152,6 +160,17 @@ def _ram(ram: RamStatus) -> list[str]:
     for name, reason in list(ram["not_kept"].items())[:_MOST_QUEUES]:
         lines += paragraph(f"{name} is not kept in RAM: {reason}.", "yellow", 4)
     return lines
+
+
+def _not_superseded(reloads: list[ReloadStatus]) -> list[ReloadStatus]:
+    """Those with a model that no later reload had, alone or in a set."""
+    kept, later = [], set[str]()
+    for each in reversed(reloads):
+        family, _, variant = each["model"].partition(":")
+        if each["model"] not in later and not later.issuperset(family.split("+")):
+            kept.append(each)
+        later.update([each["model"]] if variant else family.split("+"))
+    return kept[::-1]
 
 
 def _condition(worker: WorkerStatus, now: float) -> str:

@@ -14,7 +14,7 @@ from ..broker.notices import Profile
 from ..core.lanes import Lane, queue_name
 from ..core.settings import Settings
 from ..errors import BrokerUnavailable, LaneFull
-from ..models.model import known_names
+from ..models.registry import known_names
 from ..units import format_duration
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Backpressure:
         self._depths: dict[str, Counter[str]] = defaultdict(Counter)  # by lane, then model
         self._held: dict[str, Counter[str]] = defaultdict(Counter)  # by lane, then project
         self._weights: dict[str, float] = {}  # by lane: the sum over those projects
+        self._excess: Counter[str] = Counter()  # by lane: what single projects hold beyond its max_depth
         self._seconds: dict[str, float] = {}  # per task, by model
         self._devices: Counter[str] = Counter()  # by lane
         self._read_at = self._paces_at = -_PACES_LAST
@@ -65,10 +66,7 @@ class Backpressure:
             if lane.max_depth:
                 state = f"holds {depth} tasks, and its max_depth is {lane.max_depth}"
                 # A group is never refused in the middle, and must not shut the others out.
-                counted = depth
-                if depth > lane.max_depth:
-                    counted = sum(min(each, lane.max_depth) for each in held.values())
-                share = max(ahead, counted / _MOST_OVER)
+                share = max(ahead, (depth - self._excess[lane.name]) / _MOST_OVER)
                 limits.append((share / lane.max_depth, state))
             if lane.max_wait:
                 limit = format_duration(lane.max_wait)
@@ -130,6 +128,13 @@ class Backpressure:
             self._held[lane].update(depths)
         options_of = self._settings.projects.of
         self._weights = {lane: sum(options_of(p).weight for p in held) for lane, held in self._held.items()}
+        self._excess = Counter(
+            {
+                lane: sum(max(0, each - most) for each in held.values())
+                for lane, held in self._held.items()
+                if (most := lanes[lane].max_depth)
+            }
+        )
         # Many projects' queues take long to read on RabbitMQ.
         self._read_at = time.monotonic() + max(_DEPTHS_LAST, min(4 * (time.monotonic() - now), _PACES_LAST))
         if now - self._paces_at >= _PACES_LAST:

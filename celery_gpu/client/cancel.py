@@ -17,7 +17,7 @@ from ..compat.results import mark_revoked
 from ..core import headers
 from ..core.projects import label_of
 from ..errors import ConfigurationError, GpuError, NothingToCancel, suggest
-from ..models.model import find_model, models
+from ..models.registry import find_model, models
 from .choices import EACH, options_of
 from .plugin import Plugin, current_app, plugin_for, real_app
 
@@ -48,7 +48,7 @@ class Cancellation:
         given, lanes = self._given, plugin.settings.lanes
         self._lanes = {lanes.resolve(name) for name in given.get("lane", lanes)}
         self._projects = set(map(label_of, given.get("project", ())))
-        self._models = {name.replace(" ", "").lower() for name in given.get("model", ())}
+        self._models = set(map(_in_any_order, given.get("model", ())))
         self._tasks = {name.lower() for name in given.get("task", ())}
         self._accept = prepare_accept_content(self._app.conf.accept_content)
         self._seen: set[str] = set()
@@ -81,7 +81,7 @@ class Cancellation:
 
     def _has_model(self, name: str) -> bool:
         parts = model.parts(name) if (model := find_model(name)) else ()
-        names = {form for each in (name, *parts) for form in (each.lower(), each.lower().partition(":")[0])}
+        names = {_in_any_order(form) for each in (name, *parts) for form in (each, each.partition(":")[0])}
         return not self._models or not self._models.isdisjoint(names)
 
     def _wants(self, claim: Claim) -> bool:
@@ -169,6 +169,14 @@ def _in_later_groups(context: Any, seen: set[str]) -> list[Any]:
         nested += [step for step in steps if step.get("subtask_type")]
         left += [step["options"] for step in steps]
     return [Context(id=each) for each in ids_in(nested)]
+
+
+def _in_any_order(name: str) -> frozenset[str]:
+    """A model's name, or those of a set's models."""
+    name = name.replace(" ", "").lower()
+    if model := find_model(name):
+        return frozenset(map(str.lower, model.parts(name)))
+    return frozenset([name] if ":" in name else name.split("+"))
 
 
 def _is_signature(step: Any) -> TypeIs[dict[str, Any]]:

@@ -7,7 +7,8 @@ from typing import Any
 from ..core import headers
 from ..core.lanes import Lanes
 from ..errors import ConfigurationError
-from ..models.model import GpuModel, find_model, get_model, name_of, resolve_model
+from ..models.model import GpuModel
+from ..models.registry import find_model, get_model, name_of, resolve_model
 from ..models.sets import for_task
 from .plugin import installed
 

@@ -26,7 +26,8 @@ from ..core import headers
 from ..core.signatures import hints_of, signature_of
 from ..core.to_builtin import private_copy
 from ..errors import ConfigurationError, suggest
-from ..models.model import GpuModel, gpu_model, no_model
+from ..models.declare import gpu_model
+from ..models.model import GpuModel, no_model
 from ..models.sets import count_in, declare_set
 from ..units import Duration, parse_count, parse_duration
 from .batched_task import BatchedTask
@@ -116,6 +117,8 @@ def gpu_task(
         raise ConfigurationError(f"With a model, {next(iter(needs))}= belongs on its @gpu_model.")
     if isinstance(model, list | tuple) or (isinstance(model, str) and count_in(model) > 1):
         model = declare_set(model)
+    if isinstance(model, set | frozenset):
+        raise ConfigurationError("model= is a set, which has no order. Give a list, in the arguments' order.")
     if misplaced or not (isinstance(model, str | GpuModel) or needs.keys() & {"vram", "gpus"}):
         raise ConfigurationError(
             "@gpu_task needs model=, given a @gpu_model function or its name; or else vram= or gpus=."

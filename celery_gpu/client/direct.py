@@ -21,7 +21,8 @@ from ..hosting import Hosted, Placement, set_placement
 from ..ledger import Ledger, Reservation
 from ..ledger.nesting import enclosing, holding, on_this_thread
 from ..ledger.wait import Wait
-from ..models.model import GpuModel, get_model, resolve_model
+from ..models.model import GpuModel
+from ..models.registry import get_model, resolve_model
 from ..models.sets import Several, combine, for_task
 from ..models.switching import Switcher
 from ..scheduling import give_way

@@ -17,7 +17,7 @@ from ..core import headers
 from ..core.lanes import queue_name
 from ..core.projects import label_of
 from ..errors import ConfigurationError, GpuError, MessageTooLarge
-from ..models.model import find_model, models
+from ..models.registry import find_model, models
 from ..units import format_size
 from .choices import CHOICES, EACH, choose, declared_for, own_queue, with_inherited
 from .later_steps import with_routes

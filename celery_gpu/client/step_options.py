@@ -11,7 +11,8 @@ from typing import Any
 
 from ..compat.canvas import changed_copy, copy_of, replace_steps
 from ..core import headers
-from ..models.model import GpuModel, resolve_model
+from ..models.model import GpuModel
+from ..models.registry import resolve_model
 from .choices import CHOICES, EACH, options_of
 from .plugin import installed
 

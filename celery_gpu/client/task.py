@@ -16,7 +16,7 @@ from celery.utils import functional
 from ..core import headers
 from ..core.to_builtin import own_arrays, plain
 from ..hosting import Hosted
-from ..models.model import resolve_model
+from ..models.registry import resolve_model
 from ..models.sets import Several, for_task
 from ..units import parse_duration
 from .choices import EACH, TaskOptions, choose, declared_for, with_inherited

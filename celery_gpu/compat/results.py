@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from importlib import resources
@@ -95,15 +96,31 @@ def let_wait(request: Any) -> None:
     setattr(request, _MAY_WAIT, True)
 
 
-def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) -> None:
-    """The results that may wait go to `collect(task_id, key, value)`, encoded as the backend would."""
-    stock, timezone, extended = backend.mark_as_done, backend.app.timezone, backend.app.conf.result_extended
+def _encoder(backend: Any) -> Callable[[str, Any, str, Any, Any], Any]:
+    """What `store_result` would write for a task that has ended."""
+    timezone, extended = backend.app.timezone, backend.app.conf.result_extended
 
     @functools.lru_cache(16)
-    def usual_meta(group: str | None, parent_id: str | None) -> dict[str, Any]:
+    def usual_meta(state: str, group: str | None, parent_id: str | None) -> dict[str, Any]:
         """Building it takes a fifth of a short task's time."""
-        request = Context(group=group, parent_id=parent_id)
-        return dict(backend._get_result_meta(None, states.SUCCESS, None, request))
+        return dict(backend._get_result_meta(None, state, None, Context(group=group, parent_id=parent_id)))
+
+    def encode(task_id: str, result: Any, state: str, traceback: Any, request: Any) -> Any:
+        result, family = backend.encode_result(result, state), (request.group, request.parent_id)
+        if extended or traceback or request.children or not _TEXT.issuperset(map(type, family)):
+            meta = backend._get_result_meta(result, state, traceback, request)
+        else:
+            done = datetime.now(timezone).isoformat()
+            meta = usual_meta(state, *family) | {"result": result, "date_done": done}
+        meta["task_id"] = task_id
+        return backend.encode(meta)
+
+    return encode
+
+
+def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) -> None:
+    """The results that may wait go to `collect(task_id, key, value)`, encoded as the backend would."""
+    stock, encode = backend.mark_as_done, _encoder(backend)
 
     def mark_as_done(
         task_id: str, result: Any, request: Any = None, store_result: bool = True, state: str = states.SUCCESS
@@ -111,13 +128,7 @@ def collect_results(backend: Any, collect: Callable[[str, bytes, Any], None]) ->
         if not (getattr(request, _MAY_WAIT, False) and store_result and state == states.SUCCESS):
             stock(task_id, result, request, store_result, state)
             return
-        result, family = backend.encode_result(result, state), (request.group, request.parent_id)
-        if extended or request.children or not _TEXT.issuperset(map(type, family)):
-            meta = backend._get_result_meta(result, state, None, request)
-        else:
-            meta = usual_meta(*family) | {"result": result, "date_done": datetime.now(timezone).isoformat()}
-        meta["task_id"] = task_id
-        collect(task_id, backend.get_key_for_task(task_id), backend.encode(meta))
+        collect(task_id, backend.get_key_for_task(task_id), encode(task_id, result, state, None, request))
 
     backend.mark_as_done = mark_as_done
 
@@ -140,31 +151,46 @@ def _stored_together(backend: Any) -> Iterator[Any]:
     """A stand-in whose writes are made at the end. Chords hear after that, since they may read them."""
     stored: list[tuple[Any, ...]] = []
     chord_parts: list[tuple[Any, ...]] = []
-    stand_in = object.__new__(type(backend))
-    vars(stand_in).update(
-        vars(backend),
+    yield _stand_in(
+        backend,
         store_result=lambda *given, traceback, request: stored.append((*given, traceback, request)),
         on_chord_part_return=lambda *given: chord_parts.append(given),
     )
-    yield stand_in
-    keys, values, metas, extended = [], [], {}, backend.app.conf.result_extended
-    for task_id, error, state, traceback, request in stored:
-        alike = task_id if extended else f"{request.group} {request.parent_id}"
-        if alike not in metas:
-            metas[alike] = backend._get_result_meta(
-                backend.encode_result(error, state), state, traceback, request
-            )
-        keys.append(backend.get_key_for_task(task_id))
-        values.append(backend.encode(metas[alike] | {"task_id": task_id}))
+    keys = [backend.get_key_for_task(task_id) for task_id, *_ in stored]
+    values = itertools.starmap(_encoder(backend), stored)
     try:
         existing = backend.client.eval(STORE_RESULTS, len(keys), *keys, *values, int(backend.expires or 0))
     except NoPermissionError:  # to run scripts
         existing = range(len(stored))
     for position in existing:
         backend.store_result(*stored[position])
-    for part in chord_parts:
+    _return_together(backend, chord_parts)
+
+
+def _return_together(backend: Any, parts: Sequence[tuple[Any, ...]]) -> None:
+    """All are counted in one round trip. Then one part of each chord returns again, which may end it."""
+
+    def count(keys: list[bytes], args: list[Any], client: Any) -> tuple[int, ...]:
+        keys[2] += b".none"  # in place of the chord's size, so that the script can't find it complete
+        backend._chord_part_return_script(keys, args, pipeline)
+        return -1, 0, 0, 0  # as for a chord that has ended
+
+    counting, one_of_each = _stand_in(backend, _chord_part_return_script=count), {}
+    with backend.client.pipeline(transaction=False) as pipeline:
+        for part in parts:
+            with contextlib.suppress(*_MALFORMED):
+                counting.on_chord_part_return(*part)
+                one_of_each[part[0].group] = part
+        pipeline.execute()
+    for part in one_of_each.values():
         with contextlib.suppress(*_MALFORMED):
             backend.on_chord_part_return(*part)
+
+
+def _stand_in(backend: Any, **replaced: Any) -> Any:
+    copy = object.__new__(type(backend))
+    vars(copy).update(vars(backend), **replaced)
+    return copy
 
 
 def watch_reads(backend: Any, callback: Callable[[], None]) -> None:

@@ -51,11 +51,8 @@ def queue_name(lane: str, model: str) -> str:
 
 def parse_lanes(value: object, what: str = "gpu_lanes") -> Lanes:
     """From names, best first, or a mapping of names to options; as text, commas or JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.lstrip().startswith(("{", "[")) else _words(value)
-        except ValueError as error:
-            raise ConfigurationError(f"{what} looks like JSON, but is not valid: {error}.") from None
+    if isinstance(value := from_json(value, what), str):
+        value = [word for word in value.split(",") if word.strip()]
     if not isinstance(value, Mapping | list | tuple) or not value:
         raise ConfigurationError(f"{what} is {value!r}. List the lanes, best first: ['realtime', 'batch'].")
     given: Iterable[tuple[Any, Any]] = (
@@ -76,8 +73,14 @@ def parse_lanes(value: object, what: str = "gpu_lanes") -> Lanes:
     return lanes
 
 
-def _words(text: str) -> list[str]:
-    return [word for word in text.split(",") if word.strip()]
+def from_json(value: object, what: str) -> object:
+    """Anything but text that looks like JSON is left as it is."""
+    try:
+        return (
+            json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value
+        )
+    except ValueError as error:
+        raise ConfigurationError(f"{what} looks like JSON, but is not valid: {error}.") from None
 
 
 def parse_options(options: object, parsers: Mapping[str, Any], what: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from urllib.parse import quote
 
 from ..errors import ConfigurationError
 from ..units import parse_count
-from .lanes import parse_options
+from .lanes import from_json, parse_options
 
 OTHERS = "*"  # in gpu_projects: each project that is not named there
 _LONGEST_LABEL = 100
@@ -64,12 +63,7 @@ OPTIONS = {"weight": _weight, "max_depth": parse_count}
 
 def parse_projects(value: object, what: str = "gpu_projects") -> Projects:
     """From a mapping of names to options; as text, JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise ConfigurationError(f"{what} looks like JSON, but is not valid: {error}.") from None
-    if not isinstance(value, Mapping):
+    if not isinstance(value := from_json(value, what), Mapping):
         raise ConfigurationError(f"{what} is {value!r}. Give a mapping, such as {{'acme': {{'weight': 2}}}}.")
     projects = Projects()
     for name, options in value.items():

@@ -14,7 +14,7 @@ from ..broker import open_admin
 from ..broker.queues import read_queues
 from ..client.plugin import plugin_for
 from ..metrics import collector
-from ..models.model import find_model
+from ..models.registry import find_model
 from ..monitoring.snapshot import Snapshot
 from .base import Handler
 

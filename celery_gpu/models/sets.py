@@ -12,7 +12,8 @@ from typing import Any
 
 from ..errors import ConfigurationError
 from ..hosting import Traits
-from .model import LONGEST_NAME, GpuModel, find_model, get_model, name_of, sets
+from .model import GpuModel
+from .registry import LONGEST_NAME, find_model, get_model, name_of, sets
 
 MOST_MODELS = 8
 

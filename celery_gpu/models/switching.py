@@ -4,7 +4,8 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from .model import GpuModel, resolve_model
+from .model import GpuModel
+from .registry import resolve_model
 
 
 class Switcher:

@@ -16,7 +16,7 @@ from celery.utils import imports
 from ..client.install import install
 from ..compat.app import name_main_after
 from ..errors import ConfigurationError
-from ..models.model import models
+from ..models.registry import models
 from .options import build_steps, own_options, send_preload_options
 
 logger = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ from ..compat.tracer import SplitTracer
 from ..devices import env_for
 from ..errors import ConfigurationError
 from ..hosting import Placement, set_placement
-from ..models.model import find_model
+from ..models.registry import find_model
 from . import exits, imports, ram_copy
 from .calls import undeclared
 from .channel import Channel

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..client.choices import options_of
-from ..models.model import models
+from ..models.registry import models
 
 
 class Imported(NamedTuple):

@@ -16,7 +16,8 @@ import psutil
 from ..client import direct
 from ..core.torch_memory import free_cached_memory, torch_memory
 from ..hosting import Hosted, Placement, set_placement
-from ..models.model import GpuModel, get_model
+from ..models.model import GpuModel
+from ..models.registry import get_model
 from ..models.sets import Several
 from . import exits, imports, ram_copy, torch_settings
 from .calls import Executor

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..errors import ConfigurationError, suggest
 from ..hosting import Traits
-from ..models.model import GpuModel, gpu_model
+from ..models.declare import gpu_model
+from ..models.model import GpuModel
 from ..units import parse_count
 from .backends import open_backend
 from .client import ComfyUI, Server

@@ -12,7 +12,7 @@ from ..broker import revokes
 from ..compat.worker import after_command, extend_active_queues
 from ..core.lanes import queue_name
 from ..errors import GpuError
-from ..models.model import get_model, known_names, resolve_model
+from ..models.registry import get_model, known_names, resolve_model
 lazy from .telemetry.status import report
 lazy from .telemetry.why import held, start_estimate
 

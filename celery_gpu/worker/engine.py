@@ -19,7 +19,7 @@ from ..core.lanes import queue_name
 from ..core.selection import Selection
 from ..devices import cpu_beside, host_memory_available
 from ..ledger import Ledger
-from ..models.model import find_model, known_names, models
+from ..models.registry import find_model, known_names, models
 from ..runner.imports import is_common
 from ..runner.protocol import Boot
 from ..runner.release import declarations

@@ -15,7 +15,7 @@ from ..core.lanes import Lanes, queue_name
 from ..core.selection import Selection
 from ..core.settings import Settings
 from ..errors import ConfigurationError, UnknownModel
-from ..models.model import get_model, resolve_model
+from ..models.registry import get_model, resolve_model
 
 logger = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from ..compat.worker import (
 from ..core.lanes import queue_name
 from ..devices import discover
 from ..errors import BrokerUnavailable
-from ..models.model import models, reloading
+from ..models.registry import models, reloading
 from ..runner.locate import AppLocation
 from ..runner.protocol import Boot
 from . import banner, commands, startup  # noqa: F401 (importing the commands registers them)

@@ -161,3 +161,15 @@ def test_a_full_redis_refuses_a_projects_tasks_and_lets_them_be_cancelled(setup)
     hand.intake.release(hand.claim(2))
     hand.close()
     assert celery_gpu.cancel(setup.app, project="acme") == 20
+
+
+@pytest.mark.parametrize("cancelled", [7, 6], ids=["every part", "all but one"])
+def test_a_chord_fails_once_its_last_part_has_ended(setup, cancelled):
+    do = setup.tasks.do
+    parts = [do.s(n).set(project="acme" if n < cancelled else "other") for n in range(7)]
+    joined = [chord([each.clone() for each in parts], setup.tasks.ordinary.s())() for _ in range(2)]
+    assert celery_gpu.cancel(setup.app, project="acme") == 2 * cancelled
+    if cancelled < 7:
+        assert [each.state for each in joined] == ["PENDING"] * 2
+        assert celery_gpu.cancel(setup.app, project="other") == 2
+    assert [type(each.result) for each in joined] == [ChordError] * 2

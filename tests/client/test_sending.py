@@ -15,7 +15,7 @@ from celery_gpu import ConfigurationError, LaneFull, MessageTooLarge, NotInstall
 from celery_gpu.client.plugin import installed
 from celery_gpu.core.settings import read_settings
 from celery_gpu.core.to_builtin import plain
-from celery_gpu.models.model import models
+from celery_gpu.models.registry import models
 from celery_gpu.models.where import parse_where
 from celery_gpu.testing import wait_until
 from celery_gpu.units import parse_duration, parse_size

@@ -13,7 +13,7 @@ from celery_gpu import NoRoom, gpu_model, gpu_task, reserve
 from celery_gpu.client.plugin import installed
 from celery_gpu.hosting import Health, Hosted, Traits, placement
 from celery_gpu.ledger import Waiter
-from celery_gpu.models.model import models
+from celery_gpu.models.registry import models
 from celery_gpu.testing import allocate, wait_until
 from celery_gpu.units import GIB
 

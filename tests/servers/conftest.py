@@ -7,7 +7,7 @@ from celery import Celery
 from celery_gpu import hosting
 from celery_gpu.core.settings import read_settings
 from celery_gpu.devices import discover
-from celery_gpu.models.model import models
+from celery_gpu.models.registry import models
 from celery_gpu.units import parse_size
 
 from . import doubles

@@ -8,7 +8,8 @@ import pytest
 
 import celery_gpu
 from celery_gpu import ConfigurationError, gpu_model, gpu_task, servers
-from celery_gpu.models.model import get_model, models, sets
+from celery_gpu.cli.status import _not_superseded
+from celery_gpu.models.registry import get_model, models, sets
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
@@ -109,6 +110,8 @@ def test_cancelling_by_model_reaches_the_sets_that_have_it(setup):
         celery_gpu.cancel(setup.app, model="speakers")
     assert celery_gpu.cancel(setup.app, model="Video") >= 1
     assert waiting.state == "REVOKED"
+    setup.tasks.too_big.delay()
+    assert celery_gpu.cancel(setup.app, model="Video + speech") == 1
 
 
 def test_why_says_that_a_models_task_waits_for_its_set(setup):
@@ -166,6 +169,25 @@ except Exception as error:
 def test_a_slip_in_a_call_is_named(setup, task, model, message):
     with pytest.raises(ConfigurationError, match=message):
         getattr(setup.tasks, task).apply_async(model=model)
+
+
+def test_models_without_an_order_are_refused():
+    with pytest.raises(ConfigurationError, match="model= is a set, which has no order"):
+        gpu_task(model={"speech", "speakers"})
+
+
+@pytest.mark.parametrize(
+    ("reloads", "shown"),
+    [
+        (["a", "a+b"], ["a+b"]),
+        (["a+b", "a"], ["a+b", "a"]),
+        (["a+b", "a", "b"], ["a", "b"]),
+        (["a:x", "a:y", "a:x"], ["a:y", "a:x"]),
+        (["a:x", "a"], ["a"]),
+    ],
+)
+def test_status_drops_a_reload_whose_models_have_been_reloaded_since(reloads, shown):
+    assert [each["model"] for each in _not_superseded([{"model": name} for name in reloads])] == shown
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core import fit
 from ...core.breaker import Breaker
-from ...models.model import missing_variant
+from ...models.registry import missing_variant
 from ...scheduling import QueueKey, Scheduler
 from ...units import MIB, format_size
 from .device import DeviceState

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import GpuError
-from ...models.model import GpuModel, resolve_model
+from ...models.model import GpuModel
+from ...models.registry import resolve_model
 from ..core.entry import Found
 from ..core.events import Answer, Reporter
 from ..core.instructions import Fetch, LookUp
