@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from ..units import format_duration
 from .decisions import Load
 from .eviction import Room, make_room, protected
-from .placement import holders, loads_better_elsewhere, start_delay, wants_copy
+from .placement import (
+    holders,
+    is_cheap,
+    loads_better_elsewhere,
+    start_delay,
+    waits_for_free_device,
+    wants_copy,
+)
 from .state import RESCUE, Device, Queue, Rank, Resident, State, starving
 
 CANDIDATES = 12  # per lane, so that a decision costs about the same however many queues wait
@@ -49,6 +56,11 @@ def look_ahead(state: State, device: Device, now: float) -> LoadPlan:
         hold = load_plan.plan
         if hold and not ends_first(state, queue, hold, now, state.load_time(queue.model)):
             continue
+        cheap = is_cheap(state, queue)
+        if cheap and (
+            waits_for_free_device(state, device, queue, rank, now) or _can_run(state, device, rank, now)
+        ):
+            continue
         room = make_room(state, device, queue.model, queue, rank, now)
         if room is None or (hold and room.blockers):
             load_plan.pressed = True
@@ -59,7 +71,9 @@ def look_ahead(state: State, device: Device, now: float) -> LoadPlan:
             continue
         if loads_better_elsewhere(state, room, queue, rank, now):
             continue
-        claim = not copy and (rank[0] == RESCUE or may_hold(state, device, queue, now, room.victims))
+        claim = (cheap or not copy) and (
+            rank[0] == RESCUE or may_hold(state, device, queue, now, room.victims)
+        )
         if claim or state.reached(queue.model.unclaimed_load_after, now):
             load_plan.plan = Plan(queue, rank, room, claim)
             if not room.blockers:
@@ -134,6 +148,12 @@ def _candidates(
                 break
         if 0 <= room < reach:
             load_plan.pressed = True
+
+
+def _can_run(state: State, device: Device, rank: Rank, now: float) -> bool:
+    """Whether it is free, and has the model of a task of this rank or better."""
+    queues = (queue for r in device.having("idle") for queue in r.model.queues if queue.depth)
+    return device.is_free and any(device.takes(q) and state.rank(device, q, now) <= rank for q in queues)
 
 
 def _urgency(state: State, queue: Queue) -> float:

@@ -3,18 +3,41 @@
 import heapq
 
 from .eviction import Room, make_room
-from .state import Device, Queue, Rank, Resident, Schedule, State
+from .state import Device, Queue, Rank, Resident, Schedule, State, starving
 
 HEARING = 0.005  # time enough for another worker to act, if it is going to
 STUCK = 2.0  # a queue unserved for this many load times is copied, whatever its holders say
 FROZEN = 1.0  # and sooner, if they say they are idle
 DISPLACEMENT = 10.0  # how many load times a victim is taken to stay away
 SHARING = 2.0  # a task that starts beside another loses time, and costs the other as much
+CHEAP = 0.25  # of its task's run time: a load so short is not worth waiting for a busy device
 RIVALS = 8  # devices compared for one load
 
 
 def holders(queue: Queue) -> list[Resident]:
     return [r for r in queue.model.copies if r.schedule.takes(queue)]
+
+
+def is_cheap(state: State, queue: Queue) -> bool:
+    """Whether any free device is as good for it as one that has its model."""
+    several = state.peers or len(state.devices) > 1
+    return bool(several) and state.load_time(queue.model) < CHEAP * state.run_guess(queue)
+
+
+def waits_for_free_device(state: State, device: Schedule, queue: Queue, rank: Rank, now: float) -> bool:
+    """Nobody knows which device will be free first, so a cheap queue's task is not given to a busy one.
+
+    It starts beside a lower lane's task only when waiting has cost it as much as that would.
+    """
+    if starving(rank) or not is_cheap(state, queue) or device.is_free:
+        return False
+    if not isinstance(device, Device) or not (others := _others(state, device, queue)):
+        return False
+    if not state.admits(device, queue, now):
+        return True
+    run = state.run_guess(queue)
+    soon = min([_free_in(state, each, now) for each in others]) < SHARING * run
+    return soon and not state.reached(queue.since + run, now)
 
 
 def start_delay(state: State, device: Schedule, queue: Queue, now: float) -> float:
@@ -33,8 +56,9 @@ def start_delay(state: State, device: Schedule, queue: Queue, now: float) -> flo
 def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> bool:
     """Whether its holders would take longer over this queue than another load does."""
     model, load = queue.model, state.load_time(queue.model)
-    work = sum([q.depth * state.run_guess(q) for q in model.queues if q.lane <= queue.lane])
-    if work >= load * len(held):
+    queues, free = [q for q in model.queues if q.lane <= queue.lane], sum([r.schedule.is_free for r in held])
+    work = sum([q.depth * state.run_guess(q) for q in queues]) - free * state.run_guess(queue)
+    if sum([q.depth for q in queues]) > free and (work >= load * len(held) or is_cheap(state, queue)):
         return True
     occupied = [r for r in held if r.phase == "running" or not state.admits(r.schedule, queue, now)]
     if len(occupied) == len(held) and min([r.schedule.time_left(now) for r in held]) > load:
@@ -44,13 +68,15 @@ def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> 
     wait = STUCK * load
     if all(r.schedule.peer and r.phase == "idle" and not r.schedule.having("running") for r in held):
         wait = min(wait, FROZEN)
-    return state.reached(queue.since + wait, now)
+    return state.reached(queue.passed_over_since + wait, now)
 
 
 def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, now: float) -> bool:
     """Whether to leave this load to another device. Not for long: a peer may be dead."""
     name = queue.model.spec.name
     others = [device for device in _others(state, room.device, queue) if name not in device.residents]
+    if room.device.is_free and is_cheap(state, queue):
+        others = [device for device in others if device.is_free]
     if not others:
         return False
     load = state.load_time(queue.model)
@@ -73,7 +99,7 @@ def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, n
             continue
         # A load that lands on the wrong card undoes the packing for as long as the model stays.
         wait = FROZEN if state.binpack and not (device.peer or theirs.victims) else 2 * HEARING
-        if not state.reached(queue.since + wait + (load if theirs.blockers else 0), now):
+        if not state.reached(queue.passed_over_since + wait + (load if theirs.blockers else 0), now):
             return True
     return False
 

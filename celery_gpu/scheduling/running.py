@@ -5,7 +5,7 @@ import math
 from .decisions import Evict
 from .eviction import may_preempt
 from .loading import LoadPlan, ends_first
-from .placement import holders, runs_better_elsewhere
+from .placement import holders, runs_better_elsewhere, waits_for_free_device
 from .state import RESCUE, Queue, Rank, Resident, Schedule, State
 
 
@@ -36,7 +36,10 @@ def next_run(
             rank = state.rank(schedule, queue, now)
             if wanted and rank >= wanted.rank and not ends_first(state, queue, wanted, now):
                 continue
-            if resident is not ending and runs_better_elsewhere(state, resident, queue, now):
+            if resident is not ending and (
+                waits_for_free_device(state, schedule, queue, rank, now)
+                or runs_better_elsewhere(state, resident, queue, now)
+            ):
                 continue
             # The largest goes first while memory is short, so the next load overlaps the rest.
             order = (rank, -resident.size if load_plan.pressed else 0, queue.since)

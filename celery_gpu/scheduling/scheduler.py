@@ -80,13 +80,14 @@ class Scheduler:
         """It takes from these queues only."""
         schedule.serves, self._settled = queues.__contains__, False
 
-    def bar(self, device: str, model: str, reason: str) -> None:
+    def bar(self, device: str, model: str, reason: str, now: float) -> None:
         """Keep `model` from loading here, until called with no reason."""
         barred = self._state.devices[device].barred
         if barred.get(model, "") != reason:
             barred[model] = reason
             if not reason:
                 del barred[model]
+                self._state.models[model].unbarred_at = now
             self._changed()
 
     def declare(self, model: ModelSpec) -> Model:

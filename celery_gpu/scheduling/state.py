@@ -52,6 +52,7 @@ class Model:
     gap: Mean = field(default_factory=Mean)  # between arrivals
     read_time: float = 0.0
     aborts: int = 0  # loads that ended early since one last finished
+    unbarred_at: float = -math.inf  # as when it has been read into RAM
     load_after: float = -math.inf
     unclaimed_load_after: float = -math.inf
 
@@ -72,6 +73,11 @@ class Queue:
     since: float = 0.0  # non-empty and unserved since
     arrivals: float = 0.0  # a fading count, as of the model's `wanted_at`
     run_time: Mean = field(default_factory=Mean)
+
+    @property
+    def passed_over_since(self) -> float:
+        """A wait for something that no device could help with says nothing against any of them."""
+        return max(self.since, self.model.unbarred_at)
 
 
 @dataclass(eq=False, slots=True)
@@ -142,6 +148,11 @@ class Schedule:
 
     def takes(self, queue: Queue) -> bool:
         return not self.closed and (self.serves is None or self.serves(queue.key))
+
+    @property
+    def is_free(self) -> bool:
+        """It runs no task, and holds none."""
+        return not any(r.queue and not r.waits for r in self.residents.values())
 
     def time_left(self, now: float) -> float:
         return sum([r.time_left(now) for r in self.residents.values() if r.phase == "running"])

@@ -48,7 +48,7 @@ SHORT = "sdxl needs 12 GiB, but GPU 0 has 8 GiB free: "
             "GPU 0 takes no work: its driver can't be read.",
         ),
         (
-            lambda b: b.scheduler.bar("GPU 0", "sdxl", "it failed to load 3 times"),
+            lambda b: b.scheduler.bar("GPU 0", "sdxl", "it failed to load 3 times", 0),
             "sdxl is not loaded on GPU 0 for now: it failed to load 3 times.",
         ),
     ],

@@ -34,7 +34,7 @@ def pair():
     return bench, peer
 
 
-@pytest.mark.parametrize(("depth", "expected"), [(9, "wait"), (10, "load a")])
+@pytest.mark.parametrize(("depth", "expected"), [(10, "wait"), (11, "load a")])  # the peer starts one at once
 def test_a_peers_model_is_copied_only_for_as_much_work_as_the_load(pair, depth, expected):
     bench, peer = pair
     bench.hear(peer)
@@ -112,3 +112,55 @@ def test_very_short_tasks_do_not_change_the_summary(pair):
     version = peer.scheduler.summary_version
     peer.use("realtime.a", 50, takes=0.001)
     assert peer.scheduler.summary_version == version
+
+
+def test_a_load_that_waited_for_its_files_still_goes_to_the_best_device():
+    bench = Bench(10, 10, old=8, new=8)
+    bench.place("old")
+    bench.use("batch.old")
+    for reason in ("it is being read into RAM", ""):
+        bench.now += 5
+        for device in bench.devices:
+            bench.scheduler.bar(device, "new", reason, bench.now)
+        bench.send("batch.new", bool(reason))
+    assert (bench.next(), bench.decide().device) == ("load new", "GPU 1")
+
+
+@pytest.fixture
+def cheap():
+    """Loads take 0.1 s and tasks 10 s. GPU 0 has both models, and is running one."""
+    bench = Bench(24, 24, 24, a=8, b=8)
+    bench.place("a", "b", takes=0.1)
+    for queue in ("batch.a", "batch.b"):
+        bench.use(queue, 2, takes=10)
+    bench.start("batch.a")
+    bench.now += 9.99
+    return bench
+
+
+@pytest.mark.parametrize("queue", ["batch.a", "batch.b", "realtime.b"])
+def test_a_cheap_load_goes_to_one_free_device_rather_than_wait_for_a_busy_one(cheap, queue):
+    cheap.send(queue)
+    load = cheap.begin_load()
+    assert (load.device != "GPU 0", load.queue) == (True, key(queue))
+    assert cheap.depths[queue] == 0
+
+
+def test_with_cheap_loads_a_task_waits_for_whichever_device_is_free_first(cheap):
+    for device in ("GPU 1", "GPU 2"):
+        cheap.place("a", device=device, takes=0.1)
+        cheap.start("batch.a", device)
+    cheap.send("realtime.b")
+    assert cheap.next() == "wait"
+    cheap.finish("batch.a", "GPU 2")
+    assert (cheap.next(), cheap.decide().device) == ("load b", "GPU 2")
+
+
+def test_a_higher_lane_waits_for_a_free_device_no_longer_than_its_own_run_time(cheap):
+    for device in ("GPU 1", "GPU 2"):
+        cheap.place("a", device=device, takes=0.1)
+        cheap.start("batch.a", device)
+    cheap.send("realtime.b")
+    assert cheap.scheduler.wake_at(cheap.now) == pytest.approx(cheap.now + 10)
+    cheap.now += 10.01
+    assert cheap.next() == "run realtime.b"

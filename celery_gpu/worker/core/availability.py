@@ -68,7 +68,7 @@ class Availability:
         self._peers.count_copies()
         for entry in self._catalog.take_changed():
             for device in self._catalog.scheduled:
-                scheduler.bar(device.label, entry.name, self.refusal(entry, device))
+                scheduler.bar(device.label, entry.name, self.refusal(entry, device), self._out.now)
         for device in self._catalog.devices:
             if device.schedule:
                 scheduler.close(device.schedule, *self.closed(device))
