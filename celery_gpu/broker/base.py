@@ -23,6 +23,7 @@ class Claim:
     message: Any  # kombu's Message, or None if even its envelope can't be decoded
     receipt: Any  # the consumer's own
     turn: Turn | None = None  # if projects were sharing its queue
+    started: bool = False  # the broker's copy has been marked so
 
 
 @dataclass
@@ -125,16 +126,16 @@ class Consumer(ABC):
     def holds(self, claim: Claim) -> bool:
         """False once it has been ended, or lost with the lease."""
 
+    @abstractmethod
+    def mark_started(self, claims: Sequence[Claim]) -> bool:
+        """Whoever gets these next finds the header STARTED, unless they are released. False if lost."""
+
     # From here to `flush()`, they only take note. That carries them out, after an outage if need be.
 
     def charge(self, claim: Claim, seconds: float) -> None:
         """Count the GPU time that its task took towards its project's turns."""
         if claim.turn:
             self.meter.charge(claim.queue, claim.turn, seconds)
-
-    @abstractmethod
-    def mark_started(self, claim: Claim) -> None:
-        """Whoever gets the message after this worker, in whatever way, finds the header STARTED."""
 
     @abstractmethod
     def ack(self, claim: Claim) -> None: ...

@@ -72,6 +72,8 @@ class Threads:
         self._set_up = torch_modes()  # as the loader left them
         self._all: list[_Thread] = []
         self._idle: list[_Thread] = []
+        self._latest_ticket = -1
+        self._early: list[Interrupt] = []  # those that came ahead of their calls
         self._closed = threading.Event()
         self._asleep = False
 
@@ -93,6 +95,9 @@ class Threads:
         busy = [each.executor for each in self._all if each.executor.ticket is not None]
         for executor in busy:
             executor.shared |= len(busy) > 1
+        self._latest_ticket, early, self._early = call.ticket, self._early, []
+        for order in early:
+            self._interrupt(order)
         thread.calls.put(call._replace(report=True))
 
     def obey(self, order: Interrupt | Sleep | LoadModel) -> None:
@@ -112,6 +117,8 @@ class Threads:
                 self._send(self._loaded)
 
     def _interrupt(self, order: Interrupt) -> None:
+        if order.ticket > self._latest_ticket:
+            self._early.append(order)
         for thread in self._all:
             executor = thread.executor
             with executor.lock:

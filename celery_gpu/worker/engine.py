@@ -129,7 +129,8 @@ class Engine:
         readers = Readers(self._launcher, driver.report)
         driver.handlers |= readers.handlers | Runners(
             self._loop, self._launcher, release, self._reservations.path, self._tasks.receive,
-            driver.report, measure_rss=setup.max_memory_per_child < math.inf, files=readers.files,
+            self._messages.mark_started, driver.report, measure_rss=setup.max_memory_per_child < math.inf,
+            files=readers.files,
         ).handlers  # fmt: skip
         release.start()
         self._thread.start()

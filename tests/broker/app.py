@@ -91,3 +91,6 @@ def dawdle(request, **_):
     verb, _, seconds = str(request.args and request.args[0]).partition(":")
     if verb == "dawdle":
         time.sleep(float(seconds))
+    elif verb == "handler":
+        note("handler")
+        wait_at(seconds)

@@ -1,5 +1,6 @@
 """Workers, networks and brokers that fail. Those with no `lease=` have the default settings."""
 
+import os
 import signal
 import time
 
@@ -96,6 +97,36 @@ def test_a_task_that_acks_early_still_runs_if_it_was_only_claimed(start):
     setup.worker.kill()
     setup.start_worker()
     assert result.get(timeout=30) == "a/dawdle:2"
+
+
+@slow
+@one_queue_type
+def test_a_task_that_acks_early_does_not_start_while_the_broker_cannot_be_told(start, proxy):
+    setup = start(workers=0, lease=2)
+    first = setup.start_worker(env=proxy.env)
+    assert setup.tasks.once.delay().get(timeout=30) == "a/hi"
+    result = setup.tasks.once.delay("handler:go")
+    wait_until(lambda: notes("handler"))
+    proxy.reset()
+    first.wait_for_log("Running GPU tasks go on")
+    flag("go").touch()
+    setup.start_worker()
+    assert result.get(timeout=30) == "a/handler:go"
+    assert runs("handler:go") == ["worker2@test"]
+
+
+@slow
+@one_queue_type
+def test_a_task_that_acks_early_still_runs_if_it_is_taken_back_before_its_start(start):
+    setup = start(lease=2)
+    assert setup.tasks.once.delay().get(timeout=30) == "a/hi"
+    inspect = setup.app.control.inspect(limit=1, timeout=30)
+    wait_until(lambda: not any(inspect.active().values()))
+    os.kill(runner := notes("run")[0]["pid"], signal.SIGSTOP)
+    result = setup.tasks.once.delay("later")
+    wait_until(lambda: any(inspect.active().values()))
+    os.kill(runner, signal.SIGKILL)
+    assert (result.get(timeout=30), len(runs("later"))) == ("a/later", 1)
 
 
 @slow

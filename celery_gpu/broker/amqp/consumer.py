@@ -30,6 +30,7 @@ from .watch import Watch
 _LOAD_NOTICE = 0.1  # long enough for a worker's notice to reach the others
 _TEND_EVERY = 0.25
 _DUE_AT_ONCE = 64
+_CONFIRM_WITHIN = 0.5
 _ANSWERS_WITHIN = 0.25  # how long a claim waits to hear about messages in doubt
 
 
@@ -293,10 +294,23 @@ class AmqpConsumer(Consumer):
         with self._lock:
             return bool(self._live([claim]))
 
-    def mark_started(self, claim: Claim) -> None:
-        with self._lock:
-            for held in self._live([claim]):
+    def mark_started(self, claims: Sequence[Claim]) -> bool:
+        """It gives up on the confirm in the end, since only acks can relieve a server that has an alarm."""
+
+        def confirm() -> None:
+            with self._lock:
+                confirmed.append(True)
+                self._tended.notify()
+
+        confirmed: list[bool] = []
+        with self._using():
+            self._check_lease()
+            for held in self._live(claims):
                 self._claims.mark_started(held)
+            self._claims.redelivery.record_starts(confirm)
+            self._tended.wait_for(lambda: confirmed or not self._attached, _CONFIRM_WITHIN)
+        with self._using():
+            return sum(held.tag is not None for held in self._live(claims)) == len(claims)
 
     def ack(self, claim: Claim) -> None:
         with self._lock:
@@ -307,10 +321,13 @@ class AmqpConsumer(Consumer):
         with self._lock:
             for claim in claims:
                 self.charge(claim, 0.0)
+            helds = self._live(claims)
+            for held in (each for each in helds if each.started):  # its copy gets a key of its own
+                held.raw.properties["application_headers"].pop(headers.STARTED, None)
             if marks is None:
-                self._claims.put_back(self._live(claims))
+                self._claims.put_back(helds)
                 return
-            for held in self._live(claims):
+            for held in helds:
                 self._claims.to_front(held, {**marks, names.REDELIVERED: True})
 
     def delay(self, claim: Claim, seconds: float) -> None:

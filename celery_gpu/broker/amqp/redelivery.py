@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..shapes import read_json
 from . import names
@@ -46,13 +46,14 @@ class Redelivery:
         self._own_started.append(held)
         self._repeat_at = 0.0
 
+    def record_starts(self, then: Callable[[], None] = lambda: None) -> None:
+        self._repeat_at = time.monotonic() + self._lease / 6
+        self._own_started = [held for held in self._own_started if held in self._unacked.held]
+        self._publisher.send(as_json([held.key for held in self._own_started]), names.STARTED, then)
+
     def record(self, *, now: bool = False) -> None:
         if self._own_started and time.monotonic() >= self._repeat_at:  # again, since it keeps only the latest
-            self._repeat_at = time.monotonic() + self._lease / 6
-            self._own_started = [held for held in self._own_started if held in self._unacked.held]
-            self._publisher.send(
-                as_json([held.key for held in self._own_started]), names.STARTED, lambda: None
-            )
+            self.record_starts()
         if self._unrecorded and (now or time.monotonic() >= self._record_at):
             self._publisher.send(as_json(self._unrecorded), names.ACKED, lambda: None)
             self._unrecorded, self._record_at = [], time.monotonic() + _RECORD_EVERY

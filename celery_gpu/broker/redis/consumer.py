@@ -120,8 +120,13 @@ class RedisConsumer(Consumer):
     def holds(self, claim: Claim) -> bool:
         return claim.receipt[0] in self._held
 
-    def mark_started(self, claim: Claim) -> None:
-        self._endings.append(("keep", claim.receipt[0], _marked(claim, {headers.STARTED: True}), 0))
+    def mark_started(self, claims: Sequence[Claim]) -> bool:
+        for claim in claims:
+            claim.started = True
+            self._endings.append(("keep", claim.receipt[0], _marked(claim, {headers.STARTED: True}), 0))
+        self.flush()
+        key = self._admin.key("claims", self._worker)  # a lost lease takes all of its claims at once
+        return all(map(self.holds, claims)) and bool(self._link.call("HEXISTS", key, claims[0].receipt[0]))
 
     def _end(self, claim: Claim) -> bool:
         """False for a claim that was ended already, or lost with the lease."""
@@ -137,7 +142,9 @@ class RedisConsumer(Consumer):
         for claim in reversed(claims):
             if self._end(claim):
                 self.charge(claim, 0.0)
-                text = _marked(claim, marks, redelivered=True) if marks is not None and claim.message else ""
+                text: str | bytes = claim.receipt[1] if claim.started else ""
+                if marks is not None and claim.message:
+                    text = _marked(claim, marks, redelivered=True)
                 self._endings.append(("release", claim.receipt[0], text, 0))
                 self._touched.add(claim.queue)
 

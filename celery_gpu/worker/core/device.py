@@ -18,7 +18,8 @@ class DeviceState:
     schedule: Schedule | None  # None for a CPU beside GPUs, where nothing takes turns
     usage: Usage = field(init=False)
     read_at: float = -math.inf
-    freed: bool = False  # since that reading, which therefore shows too little room
+    freeings: int = 0  # how often this worker has freed memory there
+    freeings_read: int = 0  # how many of those that reading shows
     unreadable: str = ""
     drained: bool = False  # by an operator
     outside: int = 0  # held by anything that is not in its schedule

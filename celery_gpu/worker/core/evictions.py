@@ -87,10 +87,9 @@ class Evictions:
             too_much = resident.reusable and held > min(allowed, resident.reserved)
             if too_much and not unreadable and self._out.now < deadline:
                 self._out.later(pause, lambda: check(2 * pause))
-            elif too_much or unreadable:
-                self._out.log.info(
-                    "The runner of %s still holds %s, so it ends.", resident.name, format_size(held)
-                )
+            elif too_much or unreadable or resident.retiring:
+                why = resident.retiring or f"it still holds {format_size(held)}"
+                self._out.log.info("The runner of %s ends: %s.", resident.name, why)
                 resident.dropping = False
                 self._out.give(Signal(resident, "stop"))
             else:

@@ -47,7 +47,7 @@ class Publish(Instruction):
 
 
 class Requeue(Instruction):
-    """With `marks`, even empty ones, the jobs count as redelivered."""
+    """With `marks`, even empty ones, the jobs count as redelivered. Without, they never began."""
 
     jobs: Sequence[Job]
     marks: Mapping[str, Any] | None = None
@@ -124,7 +124,7 @@ class StartLoad(Instruction):
 
 
 class Withdrawn(Exception):
-    """One of the jobs was revoked while a signal handler ran."""
+    """The jobs can't start after all: one has been revoked, or their runner or the broker has gone."""
 
 
 class Submit(Question[Exception | None]):

@@ -1,5 +1,7 @@
 """What follows when a model fails to load: another try, another place, or its tasks' failure."""
 
+import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,7 +43,7 @@ class LoadFailures:
         self._out, self._max_crashes, self._catalog, self._queues = out, max_crashes, catalog, queues
         self._peers, self._availability, self._evictions = peers, availability, evictions
         self._backlogs: dict[QueueKey, _Backlog] = {}
-        self._failing = 0  # given up on, and not a dead letter yet
+        self._failing: Counter[str] = Counter()  # by model: given up on, and not a dead letter yet
 
     def raised(self, resident: Resident, failure: Failure) -> None:
         out, entry, job = self._out, resident.entry, self._record(resident, f"{failure.name}: {failure.text}")
@@ -107,23 +109,24 @@ class LoadFailures:
     def fail_backlog(self) -> None:
         """A few at a time, so that other work goes on."""
 
-        def claimed(jobs: list[Job]) -> None:
+        def claimed(failure: Failure, jobs: list[Job]) -> None:
             for job in filter(self._queues.admit, jobs):
-                self._give_up(job, backlog.failure)
+                self._give_up(job, failure)
 
-        while self._backlogs and not self._failing:
-            key, backlog = next(iter(self._backlogs.items()))
+        for key, backlog in list(self._backlogs.items()):
+            if self._failing[key.model]:
+                continue
             count = min(backlog.count, self._queues.available(key), 16)
             if count and not self._peers.could_run_elsewhere(key):
                 backlog.count -= count
-                self._queues.claim(key, count, claimed)
+                self._queues.claim(key, count, functools.partial(claimed, backlog.failure))
                 return
             del self._backlogs[key]
 
     def _give_up(self, job: Job, failure: Failure) -> None:
         def done(_: None) -> None:
-            self._failing -= 1
+            self._failing[job.key.model] -= 1
 
-        self._failing += 1
+        self._failing[job.key.model] += 1
         reason = f"The model {job.key.model} failed to load. {failure.name}: {failure.text}"
         self._out.ask(GiveUp(job, failure.exception(), reason, failure.traceback), done)

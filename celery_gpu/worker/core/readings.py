@@ -30,10 +30,11 @@ class Readings:
     ) -> None:
         left = len(devices)
 
-        def answered(device: DeviceState, reading: Reading | None) -> None:
+        def answered(device: DeviceState, freeings: int, reading: Reading | None) -> None:
             nonlocal left
             self._asked[device] -= 1
             if reading:
+                device.freeings_read = freeings
                 self._take(device, reading)
             left -= 1
             if then and not left:
@@ -41,7 +42,9 @@ class Readings:
 
         for device in devices:
             self._asked[device] += 1
-            self._out.ask(Read(device.label, if_waiters), functools.partial(answered, device))
+            self._out.ask(
+                Read(device.label, if_waiters), functools.partial(answered, device, device.freeings)
+            )
 
     def refresh(self, device: DeviceState, older_than: float = _FRESH) -> bool:
         """Whether a new reading has been asked for. One that a locked ledger holds up is not waited for."""
@@ -79,7 +82,7 @@ class Readings:
         device.read_at, device.unreadable, self._fresh[device] = self._out.now, reading.error, None
         residents = self._residents.on(device)
         if reading.usage:
-            device.usage, device.freed = reading.usage, False
+            device.usage = reading.usage
             device.crowded = device.device.is_gpu and reading.host_memory < 2 * device.runner_memory
             self._account(device, residents)
         measuring = any(each.exclusive and (each.entry.measuring or each.entry.unknown) for each in residents)

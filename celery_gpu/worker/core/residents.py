@@ -135,7 +135,7 @@ class Residents:
 
     def resize(self, resident: Resident, size: int) -> None:
         for device in resident.shares:
-            device.freed |= size < resident.reserved
+            device.freeings += size < resident.reserved
         resident.reserved = size
         self.note(resident, size=size, exclusive=False)
         self._scheduler.resize(resident, size)
@@ -143,5 +143,5 @@ class Residents:
     def release(self, resident: Resident) -> None:
         while resident.shares:
             device, share = resident.shares.popitem()
-            device.freed = True
+            device.freeings += 1
             self._out.give(Release(share.id))

@@ -31,7 +31,7 @@ class Waiters:
     def give_way(self, device: DeviceState) -> None:
         """Evict as much as the first waiter lacks."""
         here, usage, now = self._residents.on(device), device.usage, self._out.now
-        if device.unreadable or device.freed or not here:
+        if device.unreadable or device.freeings_read < device.freeings or not here:
             return
         place, lacking = usage.shortfall(lambda stalled: self._could_free(device, stalled))
         lacking, reason = (

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...broker import Claim, Consumer, LeaseLost
@@ -74,6 +74,13 @@ class Connection:
         except (BrokerUnavailable, LeaseLost) as error:
             self._report(Answer(question, offline))  # first, so that the core has finished its step
             self._lost(error)
+
+    def mark_started(self, claims: Sequence[Claim]) -> bool:
+        try:
+            return self._online and self.consumer.mark_started(claims)
+        except (BrokerUnavailable, LeaseLost) as error:
+            self._lost(error)
+            return False
 
     def reconnect(self, give_up: Callable[[], bool]) -> None:
         """At a shutdown. Unsent acks would make finished tasks run again, so it waits a little."""

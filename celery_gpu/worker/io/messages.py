@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from celery.exceptions import NotRegistered, WorkerLostError
 from kombu.serialization import prepare_accept_content
@@ -47,7 +47,7 @@ class Messages:
         events: Events, report: Reporter,
     ) -> None:  # fmt: skip
         self.rate_limits: bool = not worker.disable_rate_limits
-        self.revokes = connection.revokes
+        self.revokes, self._connection = connection.revokes, connection
         self._worker, self._app, self._settings, self._loop = worker, worker.app, settings, loop
         self._threads, self._broker, self._events, self._report = threads, connection.consumer, events, report
         self._accept = prepare_accept_content(self._app.conf.accept_content)
@@ -133,6 +133,11 @@ class Messages:
         request[headers.LANE], request[headers.MODEL], request["is_eager"] = key.lane, key.model, False
         return job
 
+    def mark_started(self, jobs: Sequence[Job]) -> bool:
+        """Whether they may start. One that must never run twice may only once the broker knows."""
+        claims = [cast("GpuRequest", job).claim for job in jobs if not job.task.acks_late]
+        return not claims or self._connection.mark_started(claims)
+
     def adopt(self, claims: Sequence[Claim]) -> None:
         """Messages that a dead worker held."""
         if claims:
@@ -194,9 +199,6 @@ class Messages:
 
     def ack(self, job: GpuRequest) -> None:
         self._loop.call(self._broker.ack, job.claim)
-
-    def mark_started(self, job: GpuRequest) -> None:
-        self._loop.call(self._broker.mark_started, job.claim)
 
     def reject(self, job: GpuRequest, requeue: bool) -> None:
         if requeue:

@@ -190,8 +190,11 @@ class Runner:
         except BlockingIOError:
             return set()
 
-    def signal(self, number: int) -> None:
-        self.server.signal(self, number)
+    def raise_soft_limit(self) -> None:
+        """Not by way of the fork server, which could be so late that the signal strikes the next call."""
+        if self.pid and self.status is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGUSR1)
 
     def stop(self) -> None:
         """Let the loader clean up, for a limited time."""
@@ -201,7 +204,7 @@ class Runner:
         self._deadline = self._loop.later(_CLEAN_UP_SECONDS, self.kill)
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        self.server.signal(self, signal.SIGKILL)
 
     def started(self, pid: int) -> None:
         self.pid = pid

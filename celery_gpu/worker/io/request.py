@@ -55,7 +55,6 @@ class Owner(Protocol):
     revokes: Revokes
 
     def ack(self, job: GpuRequest) -> None: ...
-    def mark_started(self, job: GpuRequest) -> None: ...
     def reject(self, job: GpuRequest, requeue: bool) -> None: ...
     def terminate(self, event: Terminate) -> None: ...
 
@@ -68,16 +67,15 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
     is_custom = False  # its class is the user's, so any of its methods may be slow
     received = False
     behind = 0  # how many steps of its life have yet to be done on its model's thread
+    successor: GpuRequest | None = None  # its retry, if that was received before this one had ended
     revocation: Revocation | None = None
     call: PendingCall | None = None  # while it runs
 
     def acknowledge(self) -> None:
         if not self.acknowledged:
             self.acknowledged: bool = True
-            if self.task.acks_late:
+            if self.task.acks_late:  # or else the claim is kept, so that someone fails it if this worker dies
                 self.owner.ack(self)
-            else:  # the claim is kept to the end, so that someone can fail the task if this worker dies
-                self.owner.mark_started(self)
 
     def reject(self, requeue: bool = False) -> None:
         if not self.acknowledged:

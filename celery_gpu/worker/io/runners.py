@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -27,14 +26,16 @@ _SLOW_HANDLER = 0.05  # from here, other models may have the device's turn
 class Runners:
     def __init__(
         self, loop: Loop, launcher: Launcher, release: ReleaseWatch, path_of: Callable[[Share], str],
-        receive: Callable[[Sequence[Job], Callable[[], None]], None], report: Reporter, *, measure_rss: bool,
+        receive: Callable[[Sequence[Job], Callable[[], None]], None],
+        mark_started: Callable[[Sequence[Job]], bool], report: Reporter, *, measure_rss: bool,
         files: Mapping[Any, int],
     ) -> None:  # fmt: skip
         self._loop, self._launcher, self._path_of = loop, launcher, path_of
         self._receive, self._report, self._measure_rss = receive, report, measure_rss
-        self._release = release
+        self._release, self._mark_started = release, mark_started
         self._files = files  # of the copies in RAM
         self._runners: dict[Resident, Runner] = {}
+        self._loading: set[Resident] = set()  # whose runners have yet to say how that ended
         self._unchecked: dict[Resident, list[RunnerSaid | RunnerEnded]] = {}
         self._unsent: dict[Resident, Submit] = {}  # until their `task_received` handlers have run
         self.handlers: Handlers = {
@@ -51,6 +52,7 @@ class Runners:
         devices, family = [each.device for each in resident.devices], resident.entry.model.name
         runner = self._runners.pop(sleeper) if sleeper else self._launcher.take(devices, family)
         self._runners[resident] = runner
+        self._loading.add(resident)
         paths = [self._path_of(each) for each in resident.shares.values()]
         in_ram = tuple(each in self._files for each in instruction.copies)
         fds = [self._files[each] for each in instruction.copies if each in self._files]
@@ -68,8 +70,9 @@ class Runners:
             error = None
             if self._unsent.get(resident) is question:
                 del self._unsent[resident]
-                revoked = deferred and any(job.is_revoked() for call in question.calls for job in call.jobs)
-                error = Withdrawn() if revoked else self._send(question)
+                revoked = deferred and any(job.is_revoked() for job in jobs)
+                may_start = resident in self._runners and not revoked and self._mark_started(jobs)
+                error = self._send(question) if may_start else Withdrawn()
             self._report(Answer(question, error))
 
         def still_waits() -> None:
@@ -77,8 +80,9 @@ class Runners:
                 self._report(RunnerSaid(resident, Report(waits=True)))
 
         resident, deferred = question.resident, False
+        jobs = [job for call in question.calls for job in call.jobs]
         self._unsent[resident] = question
-        self._receive([job for call in question.calls for job in call.jobs], send)
+        self._receive(jobs, send)
         if deferred := resident in self._unsent:
             self._loop.later(_SLOW_HANDLER, still_waits)
 
@@ -109,7 +113,7 @@ class Runners:
         if not (runner := self._runners.get(instruction.resident)):
             return
         if instruction.signal == "soft limit":
-            runner.signal(signal.SIGUSR1)
+            runner.raise_soft_limit()
         elif instruction.signal == "stop":
             runner.stop()
         else:
@@ -121,8 +125,10 @@ class Runners:
         if self._measure_rss:
             with contextlib.suppress(psutil.Error):
                 rss = psutil.Process(self._runners[resident].pid).memory_info().rss // 1024
-        if isinstance(message, LoadFailed) or (is_new and isinstance(message, Loaded)):
-            self._check_release(resident)
+        if isinstance(message, Loaded | LoadFailed):
+            self._loading.discard(resident)
+            if is_new or isinstance(message, LoadFailed):
+                self._check_release(resident)
         self._pass_on(RunnerSaid(resident, message, rss))
 
     def _check_release(self, resident: Resident) -> None:
@@ -144,8 +150,9 @@ class Runners:
 
     def _ended(self, resident: Resident, *, gone: bool) -> None:
         if runner := self._runners.get(resident):
-            if resident.phase == "loading":
+            if resident.phase == "loading" and resident in self._loading:
                 self._check_release(resident)
+            self._loading.discard(resident)
             self._pass_on(
                 RunnerEnded(resident, runner.exit_reason, self._recall(resident), runner.stack, gone)
             )

@@ -78,6 +78,8 @@ class Tasks:
                     root_id=job.root_id, parent_id=job.parent_id, retries=job.request_dict.get("retries", 0),
                     eta=job.eta and job.eta.isoformat(), expires=job.expires and job.expires.isoformat(),
                 )  # fmt: skip
+            if isinstance(earlier := _state.requests.get(job.id), GpuRequest):
+                earlier.successor = job
             _state.task_reserved(job)
             if signals.task_received.receivers:
                 self._on_thread(job, functools.partial(send, sender=self._worker.consumer, request=job))
@@ -139,6 +141,8 @@ class Tasks:
     def _requeue(self, instruction: Requeue) -> None:
         jobs = cast("Sequence[GpuRequest]", instruction.jobs)
         for job in jobs:
+            if instruction.marks is None and not job.task.acks_late:
+                job.acknowledged = False  # it never began
             if job.acknowledged and self._broker.holds(job.claim):  # or else whoever has it now fails it
                 lost = WorkerLostError(
                     f"The runner of {job.key.model} ended during this task: {instruction.error}."
@@ -147,8 +151,7 @@ class Tasks:
                 )
                 self._give_up(GiveUp(job, lost, str(lost)))
             elif job.received:
-                if _state.requests.get(job.id) is job:
-                    _state.task_ready(job)
+                _forget(job)
                 if job.call and instruction.marks is not None:
                     self._record(job, instruction.state, instruction.error)
         self._broker.release([job.claim for job in jobs if not job.acknowledged], instruction.marks)
@@ -159,15 +162,15 @@ class Tasks:
             self._report(Answer(question))
 
         job, error = cast("GpuRequest", question.job), question.error
-        _state.task_ready(job)
+        _forget(job)
         self._messages.give_up(job.claim, error, question.reason, question.traceback, done)
 
     def _conclude(self, job: GpuRequest, ended: str, error: str, action: Callable[[], Any]) -> None:
         self._on_thread(job, action, functools.partial(self._concluded, job, ended, error))
 
     def _concluded(self, job: GpuRequest, ended: str, error: str) -> None:
-        if not job.acknowledged:
-            _state.task_ready(job)
+        if job.successor or not job.acknowledged:
+            _forget(job)
             job.acknowledge()
         if not job.task.acks_late:
             self._broker.ack(job.claim)
@@ -196,6 +199,16 @@ class Tasks:
             self._threads.submit(jobs[0].key.model, _nothing, lambda _: action())
         else:
             action()
+
+
+def _forget(job: GpuRequest) -> None:
+    """Celery knows requests by their ids, so it would forget a retry along with the attempt before it."""
+    _state.task_ready(job)
+    later = job
+    while later.successor:
+        later = later.successor
+    if later in _state.reserved_requests:
+        _state.requests[job.id] = later
 
 
 def _gpu_seconds(job: GpuRequest) -> float:

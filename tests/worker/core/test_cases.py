@@ -13,7 +13,7 @@ from celery_gpu.scheduling import QueueKey
 from celery_gpu.units import GIB
 from celery_gpu.worker.core import events
 from celery_gpu.worker.core.entry import Found
-from celery_gpu.worker.core.instructions import Release
+from celery_gpu.worker.core.instructions import GiveUp, Release, Tell
 from celery_gpu.worker.telemetry.forecast import Forecast
 
 from .bench import Bench, Job
@@ -74,6 +74,36 @@ def test_a_waiter_costs_no_more_evictions_than_it_needs(in_ram, locked):
     bench.clock.run_until(bench.clock.now + 0.8)
     assert waiter.try_reserve(0)
     assert bench.records["evicted"] == 1
+
+
+def test_one_models_stuck_handler_does_not_keep_a_broken_models_tasks_from_failing():
+    def stuck_for_a(question):
+        bench.broker.end(question.job, "FAILURE") if question.job.key.model == "a" else give_up(question)
+
+    bench, worker = one_worker(24, a={"gib": 2}, b={"gib": 2})
+    give_up, worker.driver.handlers[GiveUp] = worker.driver.handlers[GiveUp], stuck_for_a
+    bench.load_faults = {"a": ["raise"], "b": ["raise"] * 999}
+    finish(bench, bench.send("batch.a"))
+    finish(bench, *[bench.send("batch.b") for _ in range(100)])
+    assert bench.clock.now < 15
+
+
+def test_a_restart_also_ends_a_runner_that_is_dropping_its_model():
+    def restart_once_told(instruction):
+        worker.driver.handlers[Tell] = tell
+        tell(instruction)
+        worker.report(events.Restart())
+
+    bench = Bench()
+    bench.add_ram(100 * GIB)
+    for name in "ab":
+        bench.model(name, 14, in_ram=True)
+    worker = bench.add_worker([bench.device(24)], alone=False)
+    finish(bench, bench.send("batch.a"))
+    [before] = bench.runners()
+    tell, worker.driver.handlers[Tell] = worker.driver.handlers[Tell], restart_once_told
+    finish(bench, bench.send("batch.b"))
+    assert not before.alive
 
 
 def test_a_task_that_another_waits_for_passes_a_waiter_that_needs_the_parents_memory():
