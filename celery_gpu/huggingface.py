@@ -63,11 +63,11 @@ def sentence_transformer(
     if isinstance(model, str) and re.fullmatch(r"(all|multi-qa|paraphrase|msmarco|distiluse)-[\w.-]+", name):
         model = name if os.path.exists(name) else f"sentence-transformers/{name}"  # as the library reads it
     source = _Source.of(model, dtype, None, arguments)
+    if not (logger := logging.getLogger("sentence_transformers")).level:
+        logger.setLevel(logging.WARNING)  # at a worker's INFO, every encode() draws a progress bar
 
     def load(device: str) -> Any:
         library = _library("sentence_transformers")
-        if not (logger := logging.getLogger("sentence_transformers")).level:
-            logger.setLevel(logging.WARNING)  # at a worker's INFO, every encode() draws a progress bar
         place, given = source.resolve()
         if source.dtype:
             given["model_kwargs"] = {"dtype": source.dtype, **given.get("model_kwargs", {})}

@@ -1,5 +1,6 @@
 """Looking into the broker without changing what any worker will get from it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,15 @@ class Waiting:
     worker: str | None = None  # the id of the one that has claimed it
 
 
+def is_shortened(task_id: str) -> bool:
+    """As commands and the tab print a UUID."""
+    return bool(re.fullmatch(r"[0-9a-f]{8}", task_id))
+
+
+def has_id(whole: str, wanted: str) -> bool:
+    return whole == wanted or (whole.startswith(f"{wanted}-") and is_shortened(wanted))
+
+
 class SearchTimeout(Exception):
     def __init__(self, searched: int) -> None:
         self.searched = searched
@@ -39,7 +49,7 @@ class Peek(ABC):
 
     @abstractmethod
     def find(self, task_id: str, queues: Sequence[str], timeout: float) -> Waiting | None:
-        """A claimed, parked or queued message. Raises SearchTimeout."""
+        """A claimed, parked or queued message, by `has_id`. Raises SearchTimeout."""
 
     @abstractmethod
     def newest_letters(self, limit: int) -> list[DeadLetter]:

@@ -99,11 +99,12 @@ def unserved(queues: Sequence[QueueStatus]) -> list[str]:
     ]
     for lane, is_drained in dict.fromkeys((queue["lane"], bool(queue["drained"])) for queue in stranded):
         own = [queue for queue in stranded if (queue["lane"], bool(queue["drained"])) == (lane, is_drained)]
-        count = sum(queue["depth"] for queue in own)
-        names = ", ".join(queue["name"] for queue in own[:5]) + (", ..." if len(own) > 5 else "")
+        own.sort(key=lambda queue: -queue["depth"])
+        count, names = sum(queue["depth"] for queue in own), _some([queue["name"] for queue in own], 5)
+        start = f"Start one with -Q {lane} that has the model and the memory for it."
         lines.append(
             f"The lane {lane} has {count} task{'s' * (count != 1)} and no worker for {names}. "
-            + (resume_advice(own) or f"Start one with -Q {lane} that has the model and the memory for it.")
+            + (resume_advice(own) or " ".join([*own[0]["reasons"][:1], start]))
         )
     return lines
 
@@ -111,5 +112,10 @@ def unserved(queues: Sequence[QueueStatus]) -> list[str]:
 def resume_advice(queues: Sequence[QueueStatus]) -> str:
     """Empty unless a drain is what keeps workers from these queues."""
     names = sorted({name for queue in queues for name in queue["drained"]})
-    whom = ", ".join(names[:3]) + (", ..." if names[3:] else "")
-    return f"A drain keeps {whom} from this work, and `celery gpu resume` ends it." if names else ""
+    return (
+        f"A drain keeps {_some(names, 3)} from this work, and `celery gpu resume` ends it." if names else ""
+    )
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

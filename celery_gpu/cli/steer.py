@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ import click
 
 from ..broker.queues import read_profiles
 from ..core.device_names import named
+from ..models.registry import as_typed
 from ..monitoring.snapshot import WorkerStatus, ask
 from ..monitoring.steering import SILENT, Answer, choose, steer
 from ..units import parse_budget
@@ -28,14 +28,17 @@ _ONLY_THIS_ONE = "it goes on, but no further worker begins"
 _wait = click.option("--wait", is_flag=True, help="Return only once it is done.")
 
 
-def _one_device(context: click.Context, option: click.Parameter, name: str | None) -> str:
-    if name is not None and not name.strip():  # as from an unset variable, which must not mean all of them
+def _devices(context: click.Context, option: click.Parameter, names: Sequence[str]) -> str:
+    if not all(map(str.strip, names)):  # as from an unset variable, which must not mean all of them
         raise click.BadParameter("It is empty. Name a device, or leave the option out for all of them.")
-    return name or ""
+    return ",".join(names)
 
 
 _device = click.option(
-    "--device", callback=_one_device, help="Only this device: its index, its label or the start of its UUID."
+    "--device",
+    multiple=True,
+    callback=_devices,
+    help="Only these devices, by index, label or the start of a UUID, with commas between.",
 )
 
 
@@ -141,7 +144,9 @@ def _steer(
     answers = steer(output.current_plugin().app, command, hostnames, timeout, **arguments)
     if goal:
         _await(goal, answers, before, timeout, "it is still done")
-    _report(answers, as_json, all_must=bool(destination or not arguments))
+    errors = [each["error"] for each in answers.values() if "error" in each]
+    still_loaded = command == "unload" and any("is pinned" in each for each in errors)
+    _report(answers, as_json, all_must=bool(destination or not arguments or still_loaded))
 
 
 def _report(answers: dict[str, Answer], as_json: bool, *, all_must: bool) -> None:
@@ -195,13 +200,10 @@ def _await(
 def _is(model: str, name: str) -> bool:
     """Whether `name` is `model` or a set with it. A name without a variant covers them all."""
     wanted, found = (
-        (family.split("+"), variants.split(",")) for family, _, variants in map(_tidy, (model, name))
+        (family.split("+"), variants.split(","))
+        for family, _, variants in (as_typed(each).partition(":") for each in (model, name))
     )
     return set(wanted[0]) <= set(found[0]) and ("" in wanted[1] + found[1] or set(wanted[1]) <= set(found[1]))
-
-
-def _tidy(name: str) -> tuple[str, str, str]:
-    return re.sub(r"\s*([:+,])\s*", r"\1", name.strip().lower()).partition(":")
 
 
 def _count(status: WorkerStatus, model: str, *events: str) -> int:

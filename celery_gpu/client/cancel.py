@@ -17,7 +17,7 @@ from ..compat.results import mark_revoked
 from ..core import headers
 from ..core.projects import label_of
 from ..errors import ConfigurationError, GpuError, NothingToCancel, suggest
-from ..models.registry import find_model, models
+from ..models.registry import as_typed, find_model, models
 from .choices import EACH, options_of
 from .plugin import Plugin, current_app, plugin_for, real_app
 
@@ -70,11 +70,16 @@ class Cancellation:
         return count
 
     def run(self, progress: Callable[[int], None] = lambda _: None) -> int:
-        count = 0
+        count, contexts = 0, []
         with contextlib.closing(self._admin.remove(self._queues, self._projects, self._wants)) as pages:
-            for page in pages:
-                self._revoke(page, count)
-                progress(count := count + len(page))
+            try:
+                for page in pages:
+                    contexts = [context for context in map(context_of, page) if context.id]
+                    self._revoke(contexts, count)
+                    progress(count := count + len(page))
+            except BaseException:
+                self._leave_to_workers(contexts)
+                raise
         if not count:
             raise self._nothing()
         return count
@@ -106,8 +111,7 @@ class Cancellation:
         model = str(fields.get(headers.MODEL) or (declared.model if declared else ""))
         return bool(declared or headers.LANE in fields) and self._has_model(model)
 
-    def _revoke(self, page: list[Claim], count: int) -> None:
-        contexts = [context for context in map(context_of, page) if context.id]
+    def _revoke(self, contexts: list[Any], count: int) -> None:
         by_backend: dict[Any, list[tuple[Any, bool]]] = {}
         tasks = [self._app.tasks.get(str(context.get("task"))) for context in contexts]
         try:
@@ -115,13 +119,13 @@ class Cancellation:
                 ignores = _trace.get_actual_ignore_result(task or self._app.Task, context)
                 stores = not ignores or bool(task and task.store_errors_even_if_ignored)
                 requests = by_backend.setdefault((task or self._app).backend, [])
-                requests += [(each, stores) for each in (context, *_in_later_groups(context, self._seen))]
+                requests += [
+                    (context, stores),
+                    *((each, True) for each in _in_later_groups(context, self._seen)),
+                ]
             for backend, requests in by_backend.items():
                 mark_revoked(backend, requests, TaskRevokedError("cancelled"))
-        except BaseException as error:
-            self._leave_to_workers(contexts)
-            if not isinstance(error, Exception):
-                raise
+        except Exception as error:
             raise GpuError(
                 f"The result backend failed after {count:,} tasks were cancelled: {str(error).rstrip('.')}. "
                 "The rest are still queued. Cancel again once it is back."
@@ -131,7 +135,7 @@ class Cancellation:
                 signals.task_revoked.send(task, request=context, terminated=False, signum=None, expired=False)
 
     def _leave_to_workers(self, contexts: list[Any]) -> None:
-        """These go back to their queues, and some may be marked already, so none of them must run."""
+        """These may go back to their queues, and some may be marked already, so none of them must run."""
         with contextlib.suppress(Exception), self._app.connection_for_write() as connection:
             revokes.record(connection, self._settings, {"task_id": [context.id for context in contexts]})
 
@@ -173,7 +177,7 @@ def _in_later_groups(context: Any, seen: set[str]) -> list[Any]:
 
 def _in_any_order(name: str) -> frozenset[str]:
     """A model's name, or those of a set's models."""
-    name = name.replace(" ", "").lower()
+    name = as_typed(name)
     if model := find_model(name):
         return frozenset(map(str.lower, model.parts(name)))
     return frozenset([name] if ":" in name else name.split("+"))

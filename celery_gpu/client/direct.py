@@ -88,6 +88,20 @@ def disown() -> bool:
         return not _loaded
 
 
+def is_spoilt() -> bool:
+    """Whether a runner's own models can no longer be trusted."""
+    return any(each.spoilt for each in _adopted.values())
+
+
+def beside() -> dict[str, float]:
+    """The models that a runner's tasks have loaded beside its own, and when each load began."""
+    if len(_loaded) == len(_adopted):
+        return {}
+    with _changed:
+        others = [each for each in _loaded.values() if each.ready_at]
+    return {it.name: each.ready_at - each.load_seconds for each in others for it in each.declared.members}
+
+
 def for_queue(name: str, value: Any) -> Any:
     """What a task from this model's queue gets of the runner's `value`, switched to its variant."""
     if type(value) is not Several and not any(each.switch for each in _adopted):

@@ -68,6 +68,8 @@ def _from_array(array: Any) -> dict[str, Any]:
     if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError("A masked array would lose its mask. Send its .data and its .mask.")
     dtype = numpy.lib.format.dtype_to_descr(array.dtype)
+    if numpy.lib.format.descr_to_dtype(dtype) != array.dtype:
+        raise TypeError(f"The dtype {array.dtype} is not one of NumPy's own. Convert it, or send a tensor.")
     return {"dtype": dtype, "shape": array.shape, "data": _text(numpy.asarray(array).tobytes())}
 
 
@@ -142,6 +144,7 @@ class _PassingTensor:
 
 def _from_image(image: Any) -> dict[str, Any]:
     """Its pixels as they are: PNG takes far longer to write than to send, and lacks some modes."""
+    image.load()  # which may change its mode
     fields = {"mode": image.mode, "size": image.size, "data": _text(image.tobytes())}
     if image.mode in ("P", "PA") and image.palette:
         fields["palette"] = image.getpalette(image.palette.mode), image.palette.mode

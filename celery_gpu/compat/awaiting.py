@@ -36,8 +36,9 @@ async def outcome(result: Any) -> Any:
     missing = {id(each) for each in _tasks_of(result, None) if not each._cache}
     with contextlib.ExitStack() as waiting:
         for each in _tasks_of(result, set()):  # an earlier step that fails may leave the last one pending
-            if each._cache:
+            if each._cache:  # perhaps only now, by the listener's doing
                 each.maybe_throw()
+                missing.discard(id(each))
             elif missing:
                 waiting.enter_context(_watching(_Wait(each, tell)))
         while missing:

@@ -47,6 +47,6 @@ def forget_old_failures(marker: str) -> None:
             self.state = states.PENDING
         stock(self, type_, timestamp, *args, **options)
         if is_ours and self.state == states.SUCCESS:
-            self.exception = self.traceback = None
+            self.exception = self.traceback = self.failed = None
 
     task.event = event

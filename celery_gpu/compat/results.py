@@ -143,7 +143,7 @@ def mark_revoked(backend: Any, requests: Sequence[tuple[Any, bool]], error: Exce
                 if request.chord:
                     used.on_chord_part_return(request, states.REVOKED, error)
                 if request.chain:
-                    used._fail_chain(request.chain, error, store_result=stores, state=states.REVOKED)
+                    used._fail_chain(request.chain, error, store_result=True, state=states.REVOKED)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from ..errors import ConfigurationError
 
 
-def named(name: str, devices: Sequence[tuple[str, str]]) -> list[int]:
-    """Positions among (label, UUID) pairs, by an index, a label or the start of one UUID.
+def named(names: str, devices: Sequence[tuple[str, str]]) -> list[int]:
+    """Positions among (label, UUID) pairs, by indexes, labels or starts of UUIDs, with commas between."""
+    return sorted({position for name in names.split(",") for position in _named(name, devices)})
 
-    An index stands for every MIG instance of that GPU.
-    """
+
+def _named(name: str, devices: Sequence[tuple[str, str]]) -> list[int]:
+    """An index stands for every MIG instance of that GPU."""
     word = name.replace(" ", "").lower()
     found = [
         position

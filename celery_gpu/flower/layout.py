@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..units import format_duration
 
 COLOURS = 10  # as in the style sheet
 _WINDOWS = (60.0, 120.0, WINDOW)
+_END = 16  # characters, which show of even the most shortened name
 _STEPS = 300  # across a timeline; runs that are closer than one step are drawn as one
 
 
@@ -48,6 +49,12 @@ class Palette:
                 self._numbers[name] = min(range(COLOURS), key=uses.__getitem__)
                 uses[self._numbers[name]] += 1
         return {name: f"gpu-c{number}" for name, number in self._numbers.items()}
+
+
+def cuts(names: Collection[str]) -> dict[str, str]:
+    """The style that shortens each. Variants mostly differ at the end, so an end of its own is kept."""
+    ends = Counter(name[-_END:] for name in names)
+    return {name: "gpu-clip" + " gpu-tail" * (ends[name[-_END:]] == 1) for name in names}
 
 
 def _models_shown(snapshot: Snapshot) -> Iterator[str]:

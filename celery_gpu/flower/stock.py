@@ -31,8 +31,9 @@ class _WithLanes(Handler):
         # A worker serves a queue for each lane and model, and most are empty.
         split = self.feed.plugin.settings.lanes.split
         others = (name for name in names if not split(name) or not find_model(name.partition(".")[2]))
-        rows = {name: {"name": name, "messages": depth} for name, depth in depths.items()}
-        rows |= {row["name"]: row for row in await broker.queues(sorted({*others, *depths}))}
+        rows = {row["name"]: row for row in await broker.queues(sorted({*others, *depths}))}
+        for name, depth in depths.items():  # Flower's own count leaves out the projects' parts
+            rows[name] = rows.get(name, {}) | {"name": name, "messages": depth}
         return [row for _, row in sorted(rows.items())]
 
 

@@ -29,6 +29,11 @@ def _look_up(name: str) -> GpuModel[Any] | None:
     return models.get(key) or (sets[key]() if (key := key.replace(" ", "")) in sets else None)
 
 
+def as_typed(name: str) -> str:
+    """For comparing names: in lower case, and with no spaces around their parts."""
+    return re.sub(r"\s*([:+,])\s*", r"\1", name.strip().lower())
+
+
 def all_models() -> list[GpuModel[Any]]:
     """With the sets that tasks have declared."""
     return [*models.values(), *filter(None, map(find_model, list(sets)))]
@@ -88,7 +93,7 @@ def resolve_model(given: object, *, sending: bool = False) -> str:
 
 
 def missing_variant(model: GpuModel[Any]) -> UnknownModel:
-    return UnknownModel(f'The model {model.name!r} has variants. Choose one: model="{model.name}:NAME".')
+    return UnknownModel(f'The model {model.name!r} has variants. Name one, as in "{model.name}:NAME".')
 
 
 def _can_list(model: GpuModel[Any], wanted: str) -> bool:

@@ -11,12 +11,17 @@ from .registry import resolve_model
 class Switcher:
     def __init__(self, loaded_as: str, declared: GpuModel[Any], value: Any) -> None:
         self.name = ""  # as it was last asked for; empty while the model's state is not known
+        self.spoilt = False  # a switch has failed, and may have left an adapter half loaded
         self.loaded_as, self._declared, self.value = loaded_as, declared, value
 
     def select(self, name: str) -> None:
         if name != self.name and self._declared.switch:
             variant, self.name = resolve_model(name).partition(":")[2], ""
-            self._declared.switch(self.value, variant)
+            try:
+                self._declared.switch(self.value, variant)
+            except BaseException:
+                self.spoilt = True
+                raise
             self.name = name
 
     @contextmanager
@@ -26,7 +31,8 @@ class Switcher:
             self.select(name)
             yield
         finally:
-            self.select(before)
+            if before:
+                self.select(before)
 
     def stepping(self, name: str, chunks: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Each step runs on the variant `name`, and whoever reads the chunks has their own in between."""

@@ -7,19 +7,22 @@ import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from celery import states
 from celery.backends.base import DisabledBackend
 
 from ..broker import Admin, aside, open_admin
 from ..broker.notices import Profile
-from ..broker.peek import SearchTimeout, Waiting
+from ..broker.peek import SearchTimeout, Waiting, has_id, is_shortened
 from ..broker.queues import QueueStatus, profiles_by_id, read_queues, resume_advice, unserved
 from ..client.plugin import Plugin
 from ..errors import ConfigurationError, GpuError
 from ..units import format_duration
 from .snapshot import ask
+lazy from ..history import queries
+lazy from ..history.database import Database
+lazy from ..history.location import locate
 
 type State = Literal["running", "loading", "claimed", "queued", "scheduled", "dead", "finished", "unknown"]
 
@@ -57,6 +60,7 @@ class Why(TypedDict):
 class Holding(TypedDict):
     """A worker's answer about a task that it has."""
 
+    id: NotRequired[str]  # an earlier release gives none
     state: State
     task: str
     queue: str
@@ -88,7 +92,7 @@ def explain_task(plugin: Plugin, task_id: str, timeout: float, *, thorough: bool
         # The cheap places come first, and again after the search, during which it may have moved on.
         if not (
             search.held() or search.ended() or search.waiting(thorough) or search.held() or search.ended()
-        ):
+        ) and not (search.complete_id() and search.ended()):
             search.give_up()
     return why
 
@@ -97,6 +101,8 @@ def _tidy(task_id: str) -> str:
     text = str(task_id).strip()
     if not 0 < len(text) <= _LONGEST_ID:
         raise ConfigurationError(f"{text[:40]!r} is no task's id. Give the `id` of what `delay()` returned.")
+    if is_shortened(text.lower()):
+        return text.lower()
     with contextlib.suppress(ValueError):
         if str(uuid.UUID(text)) == text.lower():
             return text.lower()
@@ -144,6 +150,20 @@ class _Search:
             why["summary"] = f"It has finished, with the state {outcome}."
         return why["state"] != "unknown"
 
+    def complete_id(self) -> bool:
+        """Results and dead letters are kept under whole ids."""
+        start, settings = self._why["id"], self._plugin.settings
+        if not is_shortened(start):
+            return False
+        ids = [letter.id for letter in self._admin.dead_letters() if has_id(letter.id, start)]
+        if not ids and settings.history:
+            location = locate(settings.database_url, self._plugin.app.main)
+            with contextlib.suppress(GpuError), contextlib.closing(Database(location)) as database:
+                rows = queries.ask(database, queries.Question(wanted={"task_id": [start]}, limit=1))["rows"]
+                ids = [row["task_id"] for row in rows]
+        self._why["id"] = next(iter(ids), start)
+        return bool(ids)
+
     def _outcome(self) -> str | None:
         try:
             return None if self._trouble else stored_state(self._plugin.app, self._why["id"], self._timeout)
@@ -162,6 +182,7 @@ class _Search:
             found, self._searched = self._admin.peek.find(why["id"], [], math.inf), stopped.searched
         if not found:
             return False
+        why["id"] = found.id
         why["task"], why["queue"], why["project"] = found.task, found.queue, found.project
         if found.due_at is not None:
             why["state"], why["expected_start"] = "scheduled", max(0.0, found.due_at - time.time())
@@ -237,6 +258,7 @@ class _Search:
                 "No lane, GPU worker or dead letter has it, and no result is stored. The id may be mistyped "
                 "or an ordinary task's, it may wait for an earlier step of a chain, or its result has gone."
             )
+        text += " Try its whole id." * is_shortened(why["id"])
         why["summary"] = f"{text} {self._trouble}".strip()
 
 
@@ -263,6 +285,7 @@ def stored_state(app: Any, task_id: str, timeout: float) -> str | None:
 
 
 def _describe_holding(why: Why, hostname: str, held: Holding) -> None:
+    why["id"] = held.get("id", why["id"])
     why["state"], why["task"], why["queue"] = held["state"], held["task"], held["queue"]
     why["project"], why["waited"] = held["project"], held["waited"]
     why["worker"], why["device"] = hostname, held["device"]
@@ -309,7 +332,9 @@ def _prospect(why: Why, queue: QueueStatus) -> str:
     if why["never"]:
         return "None of the running workers can ever take it."
     if why["expected_start"] is None:
-        return "No measured time says when it will start."
+        return (
+            "Its start depends on a load or a task whose length is not known, or on memory that others hold."
+        )
     if why["expected_start"] < 0.1:
         return "It should start at once."
     return f"It should start in about {format_duration(why['expected_start'])}."

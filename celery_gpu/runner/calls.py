@@ -227,7 +227,9 @@ class Executor:
     def _compute(self, group: Sequence[_Item]) -> None:
         if self.stopped:
             return
-        if len(self.items) > 1 and (self._out_of_time or self._outbox.context_corrupt):
+        if direct.is_spoilt() or (
+            len(self.items) > 1 and (self._out_of_time or self._outbox.context_corrupt)
+        ):
             self._run_alone(group)
             return
         if self._limit and len(group) > self._limit:
@@ -288,7 +290,7 @@ class Executor:
             self._run_alone(group)
         elif self._out_of_time and len(self.items) > 1:
             self._run_alone(group)
-        elif isinstance(error, BatchError) or not several:
+        elif isinstance(error, BatchError) or not several or direct.is_spoilt():
             for item in group:
                 self._fail(item, error)
         elif isinstance(error, SplitBatch):

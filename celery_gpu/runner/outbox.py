@@ -16,6 +16,7 @@ from celery.app.trace import task_has_custom
 from redis import RedisError
 
 from ..broker.redis.connection import pack
+from ..client import direct
 from ..client.streaming.writer import SilentTasks
 from ..compat.outages import began_storing, outlast, storing, timed
 from ..compat.results import STORE_RESULTS, collect_results, is_plain_redis, let_wait
@@ -207,6 +208,7 @@ class Outbox:
                 if ended - self._measured_at > _MEASURE_EVERY or ended - started > _LONGEST_HOLD:
                     self._measured_at, report.memory = ended, torch_memory(self._room)
             report.context_corrupt = self.context_corrupt and threading.current_thread() is not self._flusher
+            report.spoilt, report.beside = direct.is_spoilt(), direct.beside()
             self._report, self._calls = Report(), []
             self._holding.clear()
             self._send(report)

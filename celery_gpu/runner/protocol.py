@@ -195,6 +195,8 @@ class Report:
     calls: list[tuple[int, float, float, list[Outcome]]] = field(default_factory=list)  # ticket, start, end
     memory: Memory | None = None
     context_corrupt: bool = False  # the CUDA context is unusable, so the runner starts nothing more
+    spoilt: bool = False  # a switch has failed
+    beside: dict[str, float] = field(default_factory=dict)  # models loaded for direct calls, and since when
     waits: bool = False  # a call that has not ended is waiting for another task
     health: Health | None = None  # after a server was lost
     batch_limits: dict[str, int] = field(default_factory=dict)  # by task: the most that fitted in memory

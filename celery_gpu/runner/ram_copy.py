@@ -74,7 +74,8 @@ def restored(fd: int) -> Iterator[Any]:
 
     weights, moved = list[tuple[Any, int]](), threading.Event()
     with transformers.registering_networks():
-        value = __import__("torch").load(path, note, mmap=True, weights_only=False)
+        value, hooks = __import__("torch").load(path, note, mmap=True, weights_only=False)
+    pytorch.hooks_made(at_least=hooks)
     threading.Thread(target=_map_ahead, args=[weights, moved], daemon=True).start()
     try:
         yield value
@@ -116,7 +117,7 @@ def _save(value: Any, file: Any) -> None:
     if torch := sys.modules.get("torch"):
         with contextlib.suppress(AttributeError):
             torch.serialization.set_crc32_options(False)
-        torch.save(value, file, pickle_protocol=4)
+        torch.save((value, pytorch.hooks_made()), file, pickle_protocol=4)
     else:
         pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
 

@@ -4,6 +4,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+_REDUCTIONS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 # How each is read, and what it is right after the import.
 _SETTINGS: dict[str, tuple[Callable[[Any], object], str]] = {
     "grad mode": (lambda torch: torch.is_grad_enabled(), "True"),
@@ -14,6 +20,16 @@ _SETTINGS: dict[str, tuple[Callable[[Any], object], str]] = {
     "cuDNN benchmark": (lambda torch: torch.backends.cudnn.benchmark, "False"),
     "cuDNN precision": (lambda torch: torch.backends.cudnn.conv.fp32_precision, "tf32"),
     "cuDNN determinism": (lambda torch: torch.backends.cudnn.deterministic, "False"),
+    "use of cuDNN": (lambda torch: torch.backends.cudnn.enabled, "True"),
+    "use of oneDNN": (lambda torch: torch.backends.mkldnn.enabled, "True"),
+    "choice of attention kernels": (
+        lambda torch: [getattr(torch.backends.cuda, f"{each}_sdp_enabled")() for each in _ATTENTION],
+        "[True, True, True, True]",
+    ),
+    "reduction precision": (
+        lambda torch: [getattr(torch.backends.cuda.matmul, each) for each in _REDUCTIONS],
+        "[True, True, False]",
+    ),
     "determinism": (lambda torch: torch.are_deterministic_algorithms_enabled(), "False"),
 }
 

@@ -108,7 +108,7 @@ def _unloaded(state: State, queue: Queue, device: Device, plan: Plan | None, now
             causes.insert(0, f"other processes hold {format_size(device.outside)}")
         if device.needs(model) <= device.reach:
             kept = [r for r in device.residents.values() if protected(state, r, rank, now)]
-            causes += [f"{_sized(r)} has queued work" for r in kept if not r.model.spec.pin]
+            causes += [f"{_sized(r)} has waiting tasks that go first" for r in kept if not r.model.spec.pin]
             causes += [
                 f"{_sized(r)} runs a task that waits for another" for r in device.having("running") if r.waits
             ]

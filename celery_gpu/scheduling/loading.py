@@ -58,7 +58,8 @@ def look_ahead(state: State, device: Device, now: float) -> LoadPlan:
             continue
         cheap = is_cheap(state, queue)
         if cheap and (
-            waits_for_free_device(state, device, queue, rank, now) or _can_run(state, device, rank, now)
+            waits_for_free_device(state, device, queue, rank, now)
+            or _runs_first(state, device, queue, rank, now)
         ):
             continue
         room = make_room(state, device, queue.model, queue, rank, now)
@@ -150,10 +151,10 @@ def _candidates(
             load_plan.pressed = True
 
 
-def _can_run(state: State, device: Device, rank: Rank, now: float) -> bool:
-    """Whether it is free, and has the model of a task of this rank or better."""
-    queues = (queue for r in device.having("idle") for queue in r.model.queues if queue.depth)
-    return device.is_free and any(device.takes(q) and state.rank(device, q, now) <= rank for q in queues)
+def _runs_first(state: State, device: Device, queue: Queue, rank: Rank, now: float) -> bool:
+    """Whether it is free, and has the model of a queue whose turn comes before this one's."""
+    own = (q for r in device.having("idle") for q in r.model.queues if q.depth and device.takes(q))
+    return device.is_free and any((state.rank(device, q, now), q.since) <= (rank, queue.since) for q in own)
 
 
 def _urgency(state: State, queue: Queue) -> float:

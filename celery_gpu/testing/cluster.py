@@ -1,6 +1,7 @@
 """A private Redis, simulated cards and real workers around one app."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 
 lazy from celery import Celery, _state
 lazy from celery.app.utils import find_app
+lazy from celery.utils import nodenames
 
 from ..local import LocalProcess, LocalRedis
 from .cards import SimulatedCards
@@ -107,6 +109,8 @@ class Cluster:
 
     def start_worker(self, *flags: str, env: Env | None = None, name: str = "", wait: bool = True) -> Worker:
         """Run `celery worker` with more `flags`, such as "-Q", "batch". Use `wait=False` to see it fail."""
+        if given := re.findall(r"\0(?:-n\0?|--hostname[\0=])([^\0]+)", "\0".join(("", *flags))):
+            name = nodenames.host_format(nodenames.default_nodename(given[-1]))
         name = name or f"worker{len(self.workers) + 1}"
         worker = Worker(self, name if "@" in name else f"{name}@test", flags, env)
         self.workers.append(worker)

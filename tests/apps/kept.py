@@ -95,6 +95,7 @@ def base():
     return Weights("base")
 
 
+app.conf.ballast = "x" * int(os.environ.get("KEPT_BALLAST", "0"))
 first_name, remembered = None, functools.cache(lambda name: name)
 
 

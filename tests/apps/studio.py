@@ -119,6 +119,11 @@ def nested(speech, speakers):
     return [seen(speech, speakers), one(), backwards(), mixed()]
 
 
+@gpu_task(name="studio.calls_faces", model=speech)
+def calls_faces(speech):
+    return one.apply(model="faces").get(disable_sync_subtasks=False)
+
+
 @gpu_task(name="studio.too_big", model=[speech, video])
 def too_big(speech, video):
     raise AssertionError("it can't fit")

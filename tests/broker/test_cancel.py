@@ -1,5 +1,7 @@
 """`celery_gpu.cancel` and `celery gpu cancel`, on each broker."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from celery import chord, group, signals
 from celery.exceptions import ChordError, TaskRevokedError
@@ -7,9 +9,10 @@ from celery.exceptions import ChordError, TaskRevokedError
 import celery_gpu
 from celery_gpu import ConfigurationError, GpuError, NothingToCancel
 from celery_gpu.client import cancel
+from celery_gpu.client.plugin import plugin_for
 from celery_gpu.testing import wait_until
 
-from ..apps.journal import flag, notes
+from ..apps.journal import flag, folder, notes
 from .support import waiting, words
 
 only_redis = pytest.mark.parametrize("broker", ["redis"], indirect=True)
@@ -173,3 +176,42 @@ def test_a_chord_fails_once_its_last_part_has_ended(setup, cancelled):
         assert [each.state for each in joined] == ["PENDING"] * 2
         assert celery_gpu.cancel(setup.app, project="other") == 2
     assert [type(each.result) for each in joined] == [ChordError] * 2
+
+
+def test_a_variant_with_a_space_is_cancelled_and_its_namesake_without_one_stays(setup):
+    (folder() / "tunes").mkdir()
+    for name in ("oil painting", "oilpainting"):
+        (folder() / "tunes" / name).touch()
+    results = [setup.tasks.do.apply_async(model=f"tuned:{name}") for name in ("oil painting", "oilpainting")]
+    assert celery_gpu.cancel(setup.app, model="Tuned : Oil painting") == 1
+    assert [each.state for each in results] == ["REVOKED", "PENDING"]
+
+
+def test_the_later_steps_of_a_task_that_stores_no_result_are_released(setup):
+    do = setup.tasks.do
+    result = (do.s().set(ignore_result=True) | do.s()).delay()
+    assert celery_gpu.cancel(setup.app, model="a") == 1
+    assert result.state == "REVOKED"
+
+
+@only_redis
+def test_two_cancels_at_once_leave_nothing(setup):
+    for _ in range(200):
+        setup.tasks.do.delay(), setup.tasks.once.delay()
+    with ThreadPoolExecutor() as pool:
+        counts = pool.map(lambda name: celery_gpu.cancel(setup.app, task=name), ["do", "once"])
+    assert (list(counts), waiting(setup)) == ([200, 200], 0)
+
+
+@only_redis
+def test_tasks_that_an_interrupted_cancel_has_marked_do_not_run(setup):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    result = setup.tasks.do.delay("cancelled")
+    plugin = plugin_for(setup.app)
+    with setup.store() as store, pytest.raises(KeyboardInterrupt):
+        cancel.Cancellation(plugin, store, model="a").run(interrupt)
+    setup.start_worker()
+    assert setup.tasks.do.delay().get(timeout=30) == "a/hi"
+    assert (result.state, [each["word"] for each in notes("run")]) == ("REVOKED", ["hi"])

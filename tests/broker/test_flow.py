@@ -68,6 +68,21 @@ def test_a_countdown_waits_in_the_broker_and_outlives_the_worker_that_saw_it(sta
     assert notes("run")[0]["at"] >= began + 1.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("broker", ["redis", "classic"], indirect=True)
+def test_tasks_that_fall_due_while_the_worker_is_busy_run_in_that_order(start):
+    setup = start()
+    setup.tasks.do.delay().get(timeout=30)
+    results = [setup.tasks.do.apply_async([word], countdown=2 + at / 2) for at, word in enumerate("abc")]
+    setup.tasks.do.delay("wait:go")
+    wait_until(lambda: runs("wait:go"))
+    with setup.store() as store:
+        wait_until(lambda: not store.delayed())
+    flag("go").touch()
+    assert [each.get(timeout=30) for each in results] == ["a/a", "a/b", "a/c"]
+    assert [each["word"] for each in notes("run") if each["word"] in "abc"] == list("abc")
+
+
 def test_a_sender_without_the_plugin_reaches_a_bare_lane_or_a_models_queue(start, broker):
     setup = start("-Q", "batch")
     setup.tasks.do.delay().get(timeout=30)

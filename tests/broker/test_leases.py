@@ -100,15 +100,18 @@ def test_a_task_that_acks_early_still_runs_if_it_was_only_claimed(start):
 
 
 @slow
-@one_queue_type
-def test_a_task_that_acks_early_does_not_start_while_the_broker_cannot_be_told(start, proxy):
+@pytest.mark.parametrize(
+    ("broker", "cut"), [("redis", "reset"), ("classic", "reset"), ("classic", "stall")], indirect=["broker"]
+)
+def test_a_task_that_acks_early_does_not_start_while_the_broker_cannot_be_told(start, proxy, cut):
     setup = start(workers=0, lease=2)
     first = setup.start_worker(env=proxy.env)
     assert setup.tasks.once.delay().get(timeout=30) == "a/hi"
     result = setup.tasks.once.delay("handler:go")
     wait_until(lambda: notes("handler"))
-    proxy.reset()
-    first.wait_for_log("Running GPU tasks go on")
+    getattr(proxy, cut)()
+    if cut == "reset":
+        first.wait_for_log("Running GPU tasks go on")
     flag("go").touch()
     setup.start_worker()
     assert result.get(timeout=30) == "a/handler:go"

@@ -3,7 +3,8 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
+
+import celery_gpufrom click.testing import CliRunner
 
 from celery_gpu.broker import open_admin
 from celery_gpu.cli import gpu
@@ -60,6 +61,7 @@ def test_a_task_whose_loader_failed_is_shown_as_text_and_succeeds_when_retried(s
         assert r"no [bold]weights[/bold] \x1b]0;title\x07" in output
         assert "\x1b" not in output
     assert "Traceback" in dead("show", task_id).output
+    assert celery_gpu.why(setup.app, task_id[:8])["state"] == "dead"
 
     mended.touch()
     done = setup.celery("gpu", "dead", "retry", task_id[:8], "--json")

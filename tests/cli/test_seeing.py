@@ -46,8 +46,12 @@ def test_why_follows_a_task_from_its_load_to_its_end(setup):
     flag("load-left").touch()
     started("go")
     assert "running on GPU 0 of worker1@test" in gpu("why", f" {result.id.upper()} ", "-t", "20")
+    behind = setup.tasks.work.apply_async(model="left")
+    for each, state in ((result, "running"), (behind, "queued")):
+        found = celery_gpu.why(setup.app, each.id[:8].upper(), 20)
+        assert (found["id"], found["state"]) == (each.id, state)
     flag("go").touch()
-    get(result)
+    get(result), get(behind)
     wait_until(lambda: why(setup, result)["state"] == "finished")
     assert why(setup, result)["outcome"] == "SUCCESS"
 

@@ -24,6 +24,16 @@ def test_a_result_is_awaited_before_or_after_it_is_ready(media):
     assert awaited(media.tasks.echo.apply_async(["a"], ignore_result=True)) is None
 
 
+def test_a_result_that_arrives_as_its_group_is_being_gone_through_is_not_waited_for(media, monkeypatch):
+    def after_the_rest_has_arrived(wait):
+        get(sent.results[1])
+        return watching(wait)
+
+    sent, watching = group(media.tasks.echo.s(n) for n in range(2)).delay(), awaiting._watching
+    monkeypatch.setattr(awaiting, "_watching", after_the_rest_has_arrived)
+    assert awaited(sent, 20) == [0, 1]
+
+
 def test_groups_chains_and_chords_are_awaited(media):
     echo = media.tasks.echo
     assert awaited(group(echo.s(n) for n in range(20)).delay()) == list(range(20))

@@ -291,7 +291,7 @@ def test_each_button_does_what_it_says(setup, steerable, page, expect):
     expect(notice).to_have_text("Cancelled 1 task.")
     button(page, "Resume worker").click()
     assert get(spared) == "painted" and {each.state for each in (*theirs, others)} == {"REVOKED"}
-    assert [each.split()[0] for each in page.questions] == ["Drain"] * 3 + ["Cancel"] * 2
+    assert [each.split()[0] for each in page.questions] == ["Unload"] * 2 + ["Drain"] * 3 + ["Cancel"] * 2
     expect(page.locator("[injected]")).to_have_count(0)
 
 

@@ -125,6 +125,14 @@ def test_a_waiting_task_shows_in_the_lanes_the_broker_tab_and_the_api(setup, flo
     flower.page_with("/gpu/live", "huge can never run on this worker")
 
 
+def test_the_queue_lengths_count_the_tasks_of_projects(setup, flower):
+    for project in ("acme", "acme", None):
+        setup.tasks.paint.apply_async(model="huge", lane="interactive", project=project)
+    queues = flower.http.get("/api/queues/length").json()["active_queues"]
+    assert {"name": "interactive.huge", "messages": 3} in queues
+    assert celery_gpu.cancel(setup.app, lane="interactive", model="huge") == 3
+
+
 def test_the_broker_page_leaves_out_the_empty_queues_of_models(flower):
     wait_until(lambda: "batch.fragile" in flower.http.get("/api/workers?refresh=1").text)
     names = set(re.findall(r'<tr id="(.*?)"', flower.http.get("/broker").text))

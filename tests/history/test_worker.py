@@ -64,6 +64,10 @@ class TestOneWorkersDay:
         assert row["gpu_seconds"] == pytest.approx(row["ended_at"] - row["started_at"], abs=1e-4)
         assert row["gpu_seconds"] > 0.01
 
+    def test_why_finds_a_finished_task_by_the_id_that_the_history_prints(self, day):
+        found = celery_gpu.why(day.app, day.sent["plain"].id[:8])
+        assert (found["id"], found["outcome"]) == (day.sent["plain"].id, "SUCCESS")
+
     def test_each_attempt_of_a_task_has_its_own_row(self, day):
         assert [row["state"] for row in self.rows(day, "retry")] == ["RETRY", "SUCCESS"]
         crashed, again = self.rows(day, "crash")

@@ -29,7 +29,7 @@ SHORT = "sdxl needs 12 GiB, but GPU 0 has 8 GiB free: "
             lambda b: b.start("batch.llama", expected=12),
             SHORT + "llama (40 GiB) is running a task in batch, about 12 s left.",
         ),
-        (lambda b: b.send("batch.llama"), SHORT + "llama (40 GiB) has queued work."),
+        (lambda b: b.send("batch.llama"), SHORT + "llama (40 GiB) has waiting tasks that go first."),
         (lambda b: b.declare("llama", 40, pin=True), SHORT + "llama (40 GiB) is pinned."),
         (
             lambda b: b.move("llama", "evicting"),

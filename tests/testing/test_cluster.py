@@ -67,6 +67,12 @@ def test_a_workers_memory_is_on_its_own_card_until_it_stops(celery_setup):
     assert celery_setup.cards[1].used == 0
 
 
+@pytest.mark.slow
+def test_a_worker_may_be_named_by_celerys_own_flag(shared):
+    worker = shared.start_worker("-n", "celery@gpu-box-1")
+    assert (worker.name, worker.stop()) == ("celery@gpu-box-1", 0)
+
+
 def test_a_worker_that_cannot_start_raises_with_its_log(gpu_cluster):
     with pytest.raises(ProgramError, match=r"(?s)exited with status 2.*No such option"):
         gpu_cluster("tests.apps.stock").start_worker("--no-such-flag")

@@ -1,5 +1,9 @@
 """Copies in RAM, reused runners, and adapters that share a base."""
 
+import os
+from pathlib import Path
+
+import psutil
 import pytest
 
 import celery_gpu
@@ -139,12 +143,14 @@ def test_variants_share_one_resident_and_fill_batches_of_their_own(setup):
     assert ([*residents(setup)], len(notes("read", model="base"))) == (["base"], 1)
 
 
-def test_a_switch_that_fails_costs_only_its_task_and_a_new_variant_needs_no_load(setup):
+def test_a_switch_that_fails_costs_its_task_and_its_runner_and_a_new_variant_needs_no_load(setup):
     adapters = setup.tasks.adapters
     get(adapters.apply_async([0], model="base:x"))
-    pid = residents(setup)["base"]["pid"]
+    spoilt = residents(setup)["base"]["pid"]
     with pytest.raises(OSError, match="no such adapter"):
         get(adapters.apply_async([0], model="base:broken"))
+    assert get(adapters.apply_async([0], model="base:y")) == "y"
+    assert (pid := residents(setup)["base"]["pid"]) != spoilt
     flag("new").touch()
     assert [get(adapters.apply_async([0], model=f"base:{each}")) for each in ("x", "new")] == ["x", "new"]
     assert get(setup.tasks.nest.delay()) == ["x", "y", "x", ["yx", "yx"]]
@@ -170,3 +176,27 @@ def test_a_switch_that_fails_costs_only_its_task_and_a_new_variant_needs_no_load
 def test_a_slip_in_the_declaration_is_named(options, loader, message):
     with pytest.raises(ConfigurationError, match=message):
         gpu_model(name="slip", vram="1GB", **options)(loader)
+
+
+@pytest.mark.slow
+def test_a_new_process_of_celerys_pool_keeps_no_copy_alive(launch):
+    def copies(process):
+        return sum(
+            "memfd:celery_gpu" in os.readlink(each) for each in Path(f"/proc/{process.pid}/fd").iterdir()
+        )
+
+    setup = launch("kept", *LANES)
+    use(setup, "a")
+    worker = psutil.Process(setup.worker.pid)
+    before = set(worker.children())
+    setup.app.control.pool_grow(reply=True, limit=1, timeout=30)
+    [child] = wait_until(lambda: set(worker.children()) - before)
+    wait_until(lambda: not copies(child))
+    assert copies(worker) == 1
+
+
+@pytest.mark.slow
+def test_a_load_from_ram_reaches_a_new_runner_behind_settings_that_fill_its_socket(launch):
+    setup = launch("kept", *LANES, env={"KEPT_BALLAST": "1000000"})
+    setup.app.control.broadcast("pool_restart", reply=True, limit=1, timeout=30)  # so no runner is ready
+    assert use(setup, "a")

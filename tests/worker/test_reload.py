@@ -180,3 +180,10 @@ def test_a_set_of_pytorch_networks_answers_as_they_do_here_before_and_after_a_re
     check(old, decoder)
     assert reload(setup, "encoder")["state"] == "done"
     check(new, decoder)
+
+
+def test_a_reload_reaches_the_copy_that_another_models_task_calls_directly(setup):
+    get(setup.tasks.calls_faces.delay())
+    version = publish("faces")
+    assert reload(setup, "faces")["state"] == "done"
+    assert get(setup.tasks.calls_faces.delay())["versions"] == [version]

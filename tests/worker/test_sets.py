@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ import celery_gpu
 from celery_gpu import ConfigurationError, gpu_model, gpu_task, servers
 from celery_gpu.cli.status import _not_superseded
 from celery_gpu.models.registry import get_model, models, sets
+from celery_gpu.models.switching import Switcher
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
@@ -228,3 +230,10 @@ def test_a_set_takes_the_options_that_suit_all_of_its_models(left):
     gpu_task(model=[left, "right"])
     both = get_model("left+right")
     assert (both.vram, both.keep_alive, both.concurrency, both.max_copies) == (3 * left.vram, 3600, 1, 2)
+
+
+def test_a_direct_call_may_be_the_first_to_switch_a_model(setup):
+    switcher = Switcher("writer", get_model("writer"), model := SimpleNamespace())
+    with switcher.selected("writer:y"):
+        pass
+    assert model.adapter == ":y"

@@ -178,7 +178,7 @@ class Claims:
         self.unacked.held[held] = None
         front = names.FRONT + queue
         overtakes = self._copying[queue] or front in self._refilled or self._watch.part(front)
-        if held.key in self.redelivery.started:
+        if held.key in self.redelivery.started and not doubt.released:
             self.mark_started(held)
             self.condemned.append(held)
         elif self._lost_its_worker(doubt):

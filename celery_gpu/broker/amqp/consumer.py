@@ -30,7 +30,7 @@ from .watch import Watch
 _LOAD_NOTICE = 0.1  # long enough for a worker's notice to reach the others
 _TEND_EVERY = 0.25
 _DUE_AT_ONCE = 64
-_CONFIRM_WITHIN = 0.5
+_CONFIRM_WITHIN = 2.0
 _ANSWERS_WITHIN = 0.25  # how long a claim waits to hear about messages in doubt
 
 
@@ -295,20 +295,27 @@ class AmqpConsumer(Consumer):
             return bool(self._live([claim]))
 
     def mark_started(self, claims: Sequence[Claim]) -> bool:
-        """It gives up on the confirm in the end, since only acks can relieve a server that has an alarm."""
+        """It does without the confirm during an alarm, since only acks can relieve the server then."""
 
         def confirm() -> None:
             with self._lock:
                 confirmed.append(True)
                 self._tended.notify()
 
+        def may_start() -> bool:
+            return bool(confirmed) or self._publisher.blocked
+
         confirmed: list[bool] = []
         with self._using():
             self._check_lease()
-            for held in self._live(claims):
+            for held in (helds := self._live(claims)):
                 self._claims.mark_started(held)
             self._claims.redelivery.record_starts(confirm)
-            self._tended.wait_for(lambda: confirmed or not self._attached, _CONFIRM_WITHIN)
+            self._tended.wait_for(lambda: may_start() or not self._attached, _CONFIRM_WITHIN)
+            if not may_start():  # a copy could then run beside the original, so that is what goes back
+                for held in helds:
+                    held.started = False
+                return False
         with self._using():
             return sum(held.tag is not None for held in self._live(claims)) == len(claims)
 
@@ -322,8 +329,9 @@ class AmqpConsumer(Consumer):
             for claim in claims:
                 self.charge(claim, 0.0)
             helds = self._live(claims)
-            for held in (each for each in helds if each.started):  # its copy gets a key of its own
-                held.raw.properties["application_headers"].pop(headers.STARTED, None)
+            for held in helds:  # one that is on record as started gets a copy, with a key of its own
+                held.started &= held.tag is not None
+                (held.raw.properties.get("application_headers") or {}).pop(headers.STARTED, None)
             if marks is None:
                 self._claims.put_back(helds)
                 return

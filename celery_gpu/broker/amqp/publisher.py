@@ -50,6 +50,7 @@ class _Queue:
 
 class Publisher:
     def __init__(self, app: Any, server: Server) -> None:
+        self._link: Connection | None = None
         self._app, self._server = app, server
         self._outgoing: deque[Outgoing] = deque()
         self._sent: list[tuple[Outgoing, Receipt, float]] = []
@@ -61,6 +62,11 @@ class Publisher:
         self._wake = threading.Event()
         self._stop_at = float("inf")
         self._thread = threading.Thread(target=self._run, name="gpu-post", daemon=True)
+
+    @property
+    def blocked(self) -> bool:
+        """By a memory or disk alarm."""
+        return bool((link := self._link) and link.blocked and not link.broken)
 
     def start(self) -> None:
         self._thread.start()
@@ -94,7 +100,7 @@ class Publisher:
         while time.monotonic() < self._stop_at:
             stopping = self._stop_at < float("inf")
             try:
-                link = link if link and not link.broken else self._server.connect()
+                self._link = link = link if link and not link.broken else self._server.connect()
                 link.patience = self._patience
                 with link.using():
                     self._work(link)

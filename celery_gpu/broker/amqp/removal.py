@@ -30,16 +30,20 @@ class Removal:
         try:
             with link.using():
                 self._channel = link.channel()
-            # Shortest first: workers pass a message from one delay to a shorter one.
-            for source in (names.DUE, *(f"{names.DELAY}{each}" for each in names.DELAYS)):
-                yield from self._sift(source, names.DUE)
+            yield from self._delayed()
             for part in parts:
                 self._unacked, front = False, names.FRONT + part
                 yield from self._sift(front, front)
                 yield from self._sift(part, front if "." in part else part)  # Celery reads no front
+            yield from self._delayed()  # for those that workers have parked meanwhile
         finally:
             with contextlib.suppress(BrokerUnavailable), link.using():
                 self._channel.close()
+
+    def _delayed(self) -> Iterator[list[Claim]]:
+        """Shortest first: workers pass a message from one delay to a shorter one."""
+        for source in (names.DUE, *(f"{names.DELAY}{each}" for each in names.DELAYS)):
+            yield from self._sift(source, names.DUE)
 
     def _sift(self, source: str, target: str) -> Iterator[list[Claim]]:
         link, count = self._link, 4

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from ...core import headers
 from ...core.projects import Projects
 from ..dead_letter import DeadLetter, read_letter
-from ..peek import Peek, SearchTimeout, Waiting
+from ..peek import Peek, SearchTimeout, Waiting, has_id
 from .connection import Connection, Server
 
 _STEP_BYTES = 2_000_000
@@ -151,14 +151,14 @@ class RedisPeek(Peek):
             self._deadline = math.inf
 
     def _queued(self, task_id: str, queues: Sequence[str]) -> Waiting | None:
-        waiting, spelt = self._admin.link.waiting(queues), json.dumps(task_id)[1:]
+        waiting, spelt = self._admin.link.waiting(queues), json.dumps(task_id)[1:-1]
         lengths = {(key, project): depth for key in waiting for project, depth in waiting[key].items()}
         deep = sorted((where for where in lengths if lengths[where] > _HEAD), key=lengths.__getitem__)
         short = [where for where in lengths if lengths[where] <= _HEAD]
         for places, from_head in ((deep, _HEAD), (short + deep, 0)):
             for where in places:
                 for each in self._walk(self._admin.server.list_of(*where), spelt, from_head=from_head):
-                    if each.id == task_id:
+                    if has_id(each.id, task_id):
                         return self._ahead(each, waiting, *where)
         return None
 
@@ -174,15 +174,16 @@ class RedisPeek(Peek):
         pattern = "*" + re.sub(r"([\\*?\[\]])", r"\\\1", json.dumps(task_id)[1:-1]) + "*"
         for member, due_at in self._scan("ZSCAN", self._admin.key("parked"), "MATCH", pattern, "COUNT", 500):
             key, _, text = member.partition(b"\n")
-            if (found := self._waiting(key, text)).id == task_id:
+            if has_id((found := self._waiting(key, text)).id, task_id):
                 return replace(found, due_at=float(due_at))
         return None
 
     def _claimed(self, task_id: str) -> Waiting | None:
-        spelt = json.dumps(task_id).encode()
+        spelt = json.dumps(task_id)[:-1].encode()
         for worker in self._admin.workers():
             for receipt, text in self._scan("HSCAN", self._admin.key("claims", worker), "COUNT", 50):
-                if spelt in text and (found := self._waiting(receipt.partition(b" ")[2], text)).id == task_id:
+                found = self._waiting(receipt.partition(b" ")[2], text) if spelt in text else None
+                if found and has_id(found.id, task_id):
                     return replace(found, worker=worker)
         return None
 

@@ -16,6 +16,7 @@ from .peek import step_after
 
 _LEASE = 60.0
 _PAGE = 1000
+_MOST_PASSES = 8  # since a sender may never stop
 
 
 class Removal:
@@ -27,14 +28,25 @@ class Removal:
         self._claims = self._server.key("claims", self._id)
 
     def pages(self, queues: Collection[str], projects: Collection[str]) -> Generator[list[Claim]]:
+        """Workers park messages, and another removal shifts them, so it looks until it finds no more."""
         try:
-            yield from self._parked()  # first, since they move on to their queues
-            for key, waiting in self._link.waiting(queues).items():
-                for label in waiting:
-                    if not projects or label in ("", *projects):
-                        yield from self._queued(key, label)
+            for _ in range(1 if self._keep else _MOST_PASSES):
+                page = None
+                for page in self._pass(queues, projects):
+                    yield page
+                if not page:
+                    return
         finally:
             self._end()
+
+    def _pass(self, queues: Collection[str], projects: Collection[str]) -> Iterator[list[Claim]]:
+        yield from self._parked()  # first, since they move on to their queues
+        for key, waiting in self._link.waiting(queues).items():
+            for label in waiting:
+                if not projects or label in ("", *projects):
+                    yield from self._queued(key, label)
+        if not self._keep:
+            yield from self._parked()
 
     def _renew(self) -> None:
         keys = [self._server.key("leases"), self._server.key("swept", self._id)]

@@ -36,6 +36,7 @@ class Catalog:
         self.asked_for: dict[ModelEntry, None] = {}
         self.in_line: dict[str, None] = {}  # the names of those that the scheduler alone can't always load
         self.sets_with_pins: dict[ModelEntry, None] = {}
+        self.reloaded_at: dict[str, float] = {}  # by model
         self.changes = 0
         self.version = 0  # grows when what this worker can offer has changed
         self.devices = devices
@@ -150,6 +151,9 @@ class Catalog:
             return f"it needs {entry.count} devices with {size} each, and there are {len(usable)}"
         if not any(self._objection(entry, each) for each in devices):
             return entry.refusals[max(devices, key=lambda each: each.room_for_models)]
+        alike = {entry.refusals[each].replace(each.label, "each device") for each in devices}
+        if len(devices) > 1 and len(alike) == 1:
+            return alike.pop()
         return "; ".join(dict.fromkeys(entry.refusals[each] for each in devices))
 
     def _refusal_on(self, entry: ModelEntry, on: DeviceState) -> str:

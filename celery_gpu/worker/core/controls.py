@@ -181,7 +181,14 @@ class Controls:
         for entry in self._catalog.entries.values():
             self._catalog.change(entry)
         self._line.leave()  # a waiter carries the budget that it was made with
-        return ", ".join(f"{each.label} has a budget of {format_size(each.budget)}" for each in chosen)
+        alike: dict[str, list[DeviceState]] = {}
+        for each in chosen:
+            whole = ", which is all of its memory" * (each.budget == each.device.total)
+            alike.setdefault(format_size(each.budget) + whole, []).append(each)
+        return "; ".join(
+            f"{_labels(some)} {'each have' if some[1:] else 'has'} a budget of {size}"
+            for size, some in alike.items()
+        )
 
     def _devices(self, name: str) -> list[DeviceState]:
         """Without a name, all."""

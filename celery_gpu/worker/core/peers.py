@@ -124,10 +124,13 @@ class Peers:
 
     def _could_load(self, entry: ModelEntry) -> bool:
         def may(on: DeviceState) -> bool:
-            if on in entry.breakers or on.unreadable or on in entry.refusals:
+            if on in entry.breakers or on.unreadable or on in entry.refusals or on.device.name in hopeless:
                 return False
             return entry.size_on(on) <= on.budget - on.pinned_beside(entry.name)
 
+        # The same error on two devices of one kind is the model's, and busy ones may never get to try.
+        errors = Counter((on.device.name, breaker.cause) for on, breaker in entry.breakers.items())
+        hopeless = {kind for (kind, _), count in errors.items() if count > entry.count}
         cpu = self._catalog.fallback_for(entry)
         return bool(cpu and may(cpu)) or sum(map(may, self._catalog.devices_for(entry))) >= entry.count
 

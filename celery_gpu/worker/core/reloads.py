@@ -81,6 +81,11 @@ class Reloads:
             finally:
                 for part in each.parts:
                     self._ram.end_renewal(part, keep=False)
+        names = {each.name for each in entry.model.members}
+        self._catalog.reloaded_at |= dict.fromkeys(names, self._out.now)
+        for caller in [each for each in self._residents if names & each.beside.keys()]:
+            yield from self._end(caller)  # its tasks' direct calls have a copy of their own
+            self._load_again(caller.entry, caller.entry.pin)
         if not places:
             return f"{entry.name} is not loaded, and its next load will have the new weights"
         return f"{entry.name} is reloaded on {', '.join(dict.fromkeys(places))}"

@@ -39,6 +39,11 @@ class Reports:
             case Report() as report if resident.calls:
                 if event.rss > self._max_memory:
                     resident.retiring = "max_memory_per_child"
+                if report.spoilt:
+                    resident.retiring = "its switch has failed"
+                resident.beside, reloaded_at = report.beside, self._catalog.reloaded_at
+                if any(at < reloaded_at.get(name, at) for name, at in report.beside.items()):
+                    resident.retiring = resident.retiring or "a model that its tasks call has been reloaded"
                 self._report(resident, report)
             case Storing() as news:
                 self._calls.storing(resident, news)

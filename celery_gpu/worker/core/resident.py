@@ -101,6 +101,7 @@ class Resident(scheduling.Resident):
     sleeper: Resident | None = None  # whose runner it is about to take over
     foreign_at_load: int = 0
     dropping: bool = False  # it has been told to drop its model
+    beside: dict[str, float] = field(default_factory=dict)  # as in its runner's last report
     health: Health | None = None
     disturbed: bool = False  # a task has run beside its start, which needs quiet
 

@@ -146,7 +146,7 @@ class Runner:
         self.on_exit: Callable[[], None] = _ignore
         self._loop, self._on_notice = loop, on_notice
         self._frames = Frames()
-        self._unsent: deque[memoryview] = deque()
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()  # with descriptors to go along
         self._deadline = Timer()
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
@@ -167,13 +167,7 @@ class Runner:
         return human_status(self.status or 0)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """Descriptors are sent only to a runner that is idle, so its socket has room."""
-        data = memoryview(frame(message))
-        if fds:
-            with contextlib.suppress(OSError):  # the fork server will report its end
-                socket.send_fds(self._channel, [data], fds)
-            return
-        self._unsent.append(data)
+        self._unsent.append((memoryview(frame(message)), list(map(os.dup, fds))))
         if len(self._unsent) == 1:
             self._write()
             if self._unsent:
@@ -198,7 +192,7 @@ class Runner:
 
     def stop(self) -> None:
         """Let the loader clean up, for a limited time."""
-        self._unsent.clear()
+        self._discard_unsent()
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
         self._deadline = self._loop.later(_CLEAN_UP_SECONDS, self.kill)
@@ -221,6 +215,7 @@ class Runner:
         try:
             self.on_exit()
         finally:
+            self._discard_unsent()
             self._channel.close()
             for fd in (self._tickets_in, self._tickets_out, self._crashes):
                 os.close(fd)
@@ -237,13 +232,21 @@ class Runner:
     def _write(self) -> None:
         try:
             while self._unsent:
-                sent = self._channel.send(self._unsent[0])
-                if rest := self._unsent.popleft()[sent:]:
-                    self._unsent.appendleft(rest)
+                data, fds = self._unsent[0]
+                sent = socket.send_fds(self._channel, [data], fds) if fds else self._channel.send(data)
+                for fd in self._unsent.popleft()[1]:
+                    os.close(fd)
+                if rest := data[sent:]:
+                    self._unsent.appendleft((rest, []))
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent.clear()  # the fork server will report its end
+            self._discard_unsent()  # the fork server will report its end
+
+    def _discard_unsent(self) -> None:
+        while self._unsent:
+            for fd in self._unsent.pop()[1]:
+                os.close(fd)
 
     def _read(self) -> bool:
         try:

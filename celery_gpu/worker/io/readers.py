@@ -21,6 +21,12 @@ class Readers:
         self._launcher, self._report = launcher, report
         self._readers: dict[RamCopy, Runner] = {}
         self.handlers: Handlers = {StartRead: self._start, KeepCopy: self._keep, DropCopy: self._drop}
+        os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        """Or a new process of Celery's pool would keep each copy's memory after it has been dropped."""
+        while self.files:
+            os.close(self.files.popitem()[1])
 
     def _start(self, instruction: StartRead) -> None:
         def said(message: object) -> None:

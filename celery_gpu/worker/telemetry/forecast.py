@@ -19,6 +19,7 @@ from ..simulated.world import World
 _MOST_QUEUES = 16
 _MOST_MESSAGES = 128  # shared among the queues; beyond that, each stands for several tasks
 _GUESSES = (0.5, 3.0)  # for times that were never measured. If the answer depends on which, there is none
+_CLOSE = 0.1
 _MOST_STEPS = 10_000
 
 
@@ -72,6 +73,9 @@ class Forecast:
             for each in entries
             for name in (each.name, *each.names)
         }
+        for times in (self._loads, self._runs):  # a variant that has not been timed is like the others
+            of_family = {name.partition(":")[0]: seconds for name, seconds in times.items() if seconds}
+            times.update({name: of_family.get(name.partition(":")[0]) for name in times if not times[name]})
         for queue in self._queues:  # a model's tasks may differ a lot, so go by the last one from each queue
             name = getattr(core.runs.heads.get(queue), "name", "")
             if (entry := catalog.of(queue)) and (seconds := _run_times(core, entry).get(name)):
@@ -91,9 +95,10 @@ class Forecast:
         if not self._devices:
             return None, None
         (first, last), other = (self._play(guess) for guess in _GUESSES)
-        if not math.isclose(first, other[0], rel_tol=0.01, abs_tol=0.01) or first == math.inf:
+        spread = _CLOSE * min(last, other[1]) + 0.01 if last < math.inf else 0.01
+        if not abs(first - other[0]) <= spread:
             return None, None
-        if not math.isclose(last, other[1], rel_tol=0.01, abs_tol=0.01) or last == math.inf:
+        if not abs(last - other[1]) <= spread:
             return first, None
         if self._ahead:
             return first, self._ahead / max(last - first, 1e-6)
@@ -162,7 +167,7 @@ def _plain(entry: ModelEntry) -> Any:
     return replace(
         entry.model, name=entry.name, variants=() if entry.model.switch else None,
         vram=entry.size, gpus=entry.count, auto=False,
-        pin=entry.pin, preload=False, keep_alive=math.inf, concurrency=entry.concurrency, max_copies=None,
+        pin=entry.pin, preload=False, keep_alive=math.inf, concurrency=entry.concurrency,
         cpu_fallback=None, where=(), files="", traits=Traits(remote=entry.model.traits.remote),
     )  # fmt: skip
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from ...broker.peek import has_id
 from ...core import headers
 from ...scheduling import QueueKey
 from ..core.core import Core
@@ -17,13 +18,13 @@ if TYPE_CHECKING:
 
 def held(core: Core, task_id: str) -> Holding | None:
     for resident in core.residents:
-        if (job := resident.claimed) and job.id == task_id:
+        if (job := resident.claimed) and has_id(job.id, task_id):
             if resident.ready:
                 return _held(job, resident, "claimed", 0.0, None)
             usual = core.catalog.known(resident.entry).load or None
             return _held(job, resident, "loading", core.now - resident.since, usual)
         for call in resident.calls.values():
-            for job in (each for each in call.jobs if each.id == task_id):
+            for job in (each for each in call.jobs if has_id(each.id, task_id)):
                 if call.started is None:
                     return _held(job, resident, "claimed", 0.0, None)
                 usual = core.paces.of(job.task, resident).typical
@@ -34,6 +35,7 @@ def held(core: Core, task_id: str) -> Holding | None:
 def _held(job: Job, resident: Resident, state: State, seconds: float, usual: float | None) -> Holding:
     request, age = cast("GpuRequest", job), job.age()
     return {
+        "id": job.id,
         "state": state,
         "task": job.name,
         "queue": request.claim.queue,

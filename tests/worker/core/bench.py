@@ -362,7 +362,9 @@ class Bench(World):
                 assert not any(each.drained for each in resident.devices), "a drained device took a task"
                 assert len({call.jobs[0].key.model for call in resident.calls.values()}) == 1
                 needed = calls[0].jobs[0].key.model.partition(":")[0].split("+")
-                assert set(needed) <= set(resident.entry.name.split("+")), "a task ran without its model"
+                assert set(needed) <= set(resident.entry.model.name.split("+")), (
+                    "a task ran without its model"
+                )
 
     def _check_agreement(self, worker):
         """Between the core, the ledger, the runners and the broker."""

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -252,3 +253,49 @@ def test_a_model_that_is_known_not_to_fit_in_ram_is_not_read(known):
     began = bench.clock.now
     finish(bench, job := bench.send("batch.large"))
     assert job.started - began == pytest.approx(5, abs=0.2)
+
+
+def test_an_expected_start_allows_for_max_copies_and_for_variants_that_have_not_run():
+    bench, worker = one_worker(*[24] * 8, whisper={"gib": 18, "max_copies": 1}, sdxl={"gib": 15, "load": 2})
+    names = [f"v{number}" for number in range(30)]
+    bench.models["sdxl"] = family = replace(bench.models["sdxl"], variants=tuple(names))
+    for name in (f"sdxl:{each}" for each in names):
+        bench.models[name], bench.load_seconds[name] = family, 2
+    *_, job = [bench.send("batch.whisper", 3) for _ in range(100)]
+    for name in names * 3:
+        bench.send(f"batch.sdxl:{name}", 10, at=1)
+    bench.clock.run_until(began := 40)
+    expected = forecast(worker, "batch.whisper", bench.broker.queues[job.key].index(job))
+    finish(bench, job)
+    assert expected == pytest.approx(job.started - began, rel=0.25)
+
+
+def test_a_model_that_fails_alike_on_two_devices_does_not_wait_to_fail_on_the_busy_ones():
+    bench, _ = one_worker(*[24] * 8, busy={"gib": 20}, broken={"gib": 8})
+    bench.load_faults["broken"] = ["raise"] * 999
+    for _ in range(6):
+        bench.send("realtime.busy", 500)
+    bench.clock.run_until(began := 30)
+    finish(bench, job := bench.send("interactive.broken"))
+    assert (job.outcome, job.ended - began < 5) == ("GIVEN UP", True)
+
+
+def test_several_devices_can_be_named_and_alike_ones_are_told_of_once():
+    bench, worker = one_worker(24, 24, 24, a={"gib": 4})
+    bench.steer(worker, "drain", "2, GPU 0")
+    assert [each.drained for each in worker.core.devices.values()] == [True, False, True]
+    told = bench.steer(worker, "budget", "50GB", "0,1")
+    assert told == "GPU 0, GPU 1 each have a budget of 24 GiB, which is all of its memory"
+
+
+def test_a_cheap_load_gets_its_turn_beside_another_models_backlog():
+    bench = Bench()
+    bench.add_ram(100 * GIB)
+    for name in "ab":
+        bench.model(name, 6, 2.0, in_ram=True)
+    bench.add_worker([bench.device(24), bench.device(24)])
+    for number in range(30):
+        bench.send("batch.a", 2 + number % 3 / 10)
+    bench.clock.run_until(began := 11)
+    finish(bench, job := bench.send("batch.b", 2))
+    assert job.started - began < 6

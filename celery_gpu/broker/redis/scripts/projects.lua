@@ -51,9 +51,14 @@ local function waiting(list)
   return found
 end
 
--- `command` is LPUSH for the back, or RPUSH for the head. The label is the envelope's last field.
+-- The label is the envelope's last field.
+local function project_of(message)
+  return string.match(string.sub(message, -120), '"gpu_turn": "([%w%%._~-]+)"}$')
+end
+
+-- `command` is LPUSH for the back, or RPUSH for the head.
 local function put(command, list, message)
-  local project = string.match(string.sub(message, -120), '"gpu_turn": "([%w%%._~-]+)"}$')
+  local project = project_of(message)
   local length = redis.call(command, list_of(list, project or ''), message)
   if project then
     redis.call('HINCRBY', COUNTS, list, 1)
