@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 from ..core.selection import Selection
-from .shapes import NUMBER, fits
+from .shapes import NUMBER, checker
 
 WORKER = "worker"  # a Profile
 HOLDINGS = "holdings"  # the scheduler's summary
@@ -31,11 +31,12 @@ _SHAPES = {
     COPIES: {str: int},
     PACE: {"devices": int, "seconds": {str: NUMBER}},
 }  # fmt: skip
+_CHECKS = {topic: checker(shape) for topic, shape in _SHAPES.items()}
 
 
 def is_sound(topic: str, notice: Any) -> bool:
     """One that is not counts as missing."""
-    return fits(notice, _SHAPES[topic])
+    return _CHECKS[topic](notice)
 
 
 def sound(topic: str, by_worker: dict[str, Any]) -> dict[str, Any]:

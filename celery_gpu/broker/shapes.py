@@ -1,33 +1,41 @@
 """Checking JSON that another process wrote, which may be of another release or no worker at all."""
 
 import json
+from collections.abc import Callable
+from types import NoneType
 from typing import Any, cast
 
 NUMBER = (int, float)
 
 
-def fits(value: Any, shape: Any) -> bool:
+def checker(shape: Any) -> Callable[[Any], bool]:
     """A shape is a type, `[item]`, `{str: value}`, `{"key": value, "optional?": value}`, a set of the words
     allowed, a test, or a tuple of shapes to choose from. More keys are allowed, for later releases."""
     match shape:
+        case tuple() if all(each in (*NUMBER, NoneType) for each in shape):
+            return lambda value: type(value) in shape and (value is None or abs(value) < 1e18)  # not NaN
         case tuple():
-            return any(fits(value, each) for each in shape)
+            choices = list(map(checker, shape))
+            return lambda value: any(fits(value) for fits in choices)
         case set():
-            return isinstance(value, str) and value in shape
+            return lambda value: isinstance(value, str) and value in shape
         case list():
-            return isinstance(value, list) and all(fits(each, shape[0]) for each in value)
+            item = checker(shape[0])
+            return lambda value: isinstance(value, list) and all(map(item, value))
         case dict() if str in shape:
-            return isinstance(value, dict) and all(fits(each, shape[str]) for each in value.values())
+            item = checker(shape[str])
+            return lambda value: isinstance(value, dict) and all(map(item, value.values()))
         case dict():
-            return isinstance(value, dict) and all(
-                fits(value[name], each) if (name := key.rstrip("?")) in value else key.endswith("?")
-                for key, each in shape.items()
+            fields = [(key.rstrip("?"), checker(each), key.endswith("?")) for key, each in shape.items()]
+            return lambda value: (
+                isinstance(value, dict)
+                and all(fits(value[name]) if name in value else optional for name, fits, optional in fields)
             )
         case type() if shape in NUMBER:
-            return type(value) is shape and abs(cast("float", value)) < 1e18  # which NaN is not
+            return checker((shape,))
         case type():
-            return isinstance(value, shape)
-    return bool(shape(value))
+            return lambda value: isinstance(value, shape)
+    return cast("Callable[[Any], bool]", shape)
 
 
 def read_json(text: Any, shape: Any = object) -> Any:
@@ -36,4 +44,4 @@ def read_json(text: Any, shape: Any = object) -> Any:
         value = json.loads(text)
     except ValueError, TypeError, RecursionError:
         return None
-    return value if fits(value, shape) else None
+    return value if checker(shape)(value) else None

@@ -1,8 +1,10 @@
 """`celery gpu simulate`: replay a trace on imagined cards."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -19,6 +21,7 @@ from ..simulation.trace import Given, Trace, read_trace
 from ..units import format_duration, format_size, parse_count, parse_duration, parse_size
 
 MAX_CARDS = 64
+_WORTH_A_PROCESS = 500  # tasks
 _CARDS = re.compile(r"(?:(\d+)\s*(?:(?:-|\.\.)\s*(\d+)\s*)?[x*\u00d7])?(.*)", re.DOTALL)
 
 
@@ -79,10 +82,13 @@ def simulate(
     if tasks.warning:
         click.echo(f"Warning: {tasks.warning}", err=True)
 
-    results = [
-        _replay(tasks, known, name, simulation.Fleet(cards, one_worker=True, ram=budget))
-        for name, cards in fleets.items()
-    ]
+    replay = functools.partial(_replay, tasks, known)
+    each = [simulation.Fleet(cards, one_worker=True, ram=budget) for cards in fleets.values()]
+    if len(fleets) > 1 and len(tasks.requests) > _WORTH_A_PROCESS:
+        with ProcessPoolExecutor() as pool:
+            results = list(pool.map(replay, fleets, each))
+    else:
+        results = list(map(replay, fleets, each))
     report: dict[str, Any] = {"tasks": len(tasks.requests), "models": len(tasks.models), "fleets": results}
     if max_wait:
         enough = [result["gpus"] for result in results if _meets(result, limits)]

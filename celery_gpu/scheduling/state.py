@@ -59,6 +59,8 @@ class Model:
     @property
     def usual(self) -> Queue | None:
         """The queue that most of its recent tasks came through."""
+        if len(self.queues) == 1:
+            return self.queues[0]
         return max(self.queues, key=lambda queue: (queue.arrivals, -queue.lane), default=None)
 
 
@@ -234,7 +236,7 @@ class State:
 
     def arrived(self, model: Model, now: float) -> None:
         """Bring its arrival counts up to `now`, before adding to them."""
-        fade = self.fade(model, now)
+        fade = math.exp((model.wanted_at - now) / self.horizon)
         for queue in model.queues:
             if queue.model is model:
                 queue.arrivals *= fade
@@ -277,15 +279,16 @@ class State:
     @property
     def horizon(self) -> float:
         """Loads from RAM are so short that counting only those would leave too few arrivals to go by."""
-        return max(DEMAND_LOADS * self.beat, DEMAND_RUNS * self.typical.run.value)
-
-    def fade(self, model: Model, now: float) -> float:
-        return math.exp((model.wanted_at - now) / self.horizon)
+        loads, runs = DEMAND_LOADS * (self.typical.load.value or 1.0), DEMAND_RUNS * self.typical.run.value
+        return loads if loads > runs else runs
 
     def demand(self, model: Model, now: float, lane: float = math.inf) -> float:
         """Arrivals a second lately, in `lane` and those above it."""
-        arrivals = sum([queue.arrivals for queue in model.queues if queue.lane <= lane])
-        return arrivals * self.fade(model, now) / self.horizon
+        arrivals, horizon = 0.0, self.horizon
+        for queue in model.queues:
+            if queue.lane <= lane:
+                arrivals += queue.arrivals
+        return arrivals and arrivals * math.exp((model.wanted_at - now) / horizon) / horizon
 
     def busy(self, device: Schedule, now: float) -> float:
         """The share of its time that it has lately spent computing."""

@@ -49,7 +49,7 @@ def warm(state: State, device: Device, now: float) -> Load | None:
     gains = {
         model: worth(state, model, device, now)
         for model in state.recent
-        if _may_load(state, device, model, now) and _may_warm(model, now)
+        if model.copies and _may_load(state, device, model, now) and _may_warm(model, now)
     }
     for model in sorted(gains, key=lambda model: -gains[model] / max(1, device.needs(model)))[:3]:
         room = make_room(state, device, model, None, LAST, now) if gains[model] > WARM_WORTH else None

@@ -3,9 +3,9 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
-import celery_gpufrom click.testing import CliRunner
-
+import celery_gpu
 from celery_gpu.broker import open_admin
 from celery_gpu.cli import gpu
 from celery_gpu.client.plugin import plugin_for

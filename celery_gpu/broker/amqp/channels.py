@@ -14,7 +14,7 @@ from amqp import spec
 from amqp.exceptions import AccessRefused, MessageNacked, NotFound, PreconditionFailed
 
 from ...compat.amqp import raw_channel
-from ..shapes import read_json
+from ..shapes import checker, read_json
 from . import names
 
 _CATALOGUE_WAIT = 0.5
@@ -28,10 +28,10 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and value.isprintable() and 0 < len(value.encode()) <= 255
 
 
-_NEWS = {
+_NEWS = checker({
     "from?": str, "reply?": _is_name, "notices?": dict, "queues?": [_is_name], "ring?": [_is_name],
     "emptied?": str, "ask?": [str], "done?": [str], "answer?": {str: (str, NoneType)}, "revoked?": str,
-}  # fmt: skip
+})  # fmt: skip
 
 
 @dataclass(slots=True)
