@@ -141,7 +141,7 @@ def test_a_bad_task_is_refused_where_it_is_declared(options, message):
     [
         ({"lane": "urgent"}, "no lane 'urgent'. Choose from: batch, interactive, realtime"),
         ({"model": "smal"}, "Did you mean 'small'"),
-        ({"model": "styled"}, "has variants. Choose one"),
+        ({"model": "styled"}, "has variants. Name one"),
         ({"model": "styled:oil"}, "no variant 'oil'. Choose from: Anime, photo"),
         ({"model": "small:oil"}, "has no variants"),
         ({"model": "training"}, "has no model"),
@@ -274,6 +274,7 @@ def test_direct_and_eager_calls_load_the_model_here_once(setup, another_app):
     assert [load["model"] for load in notes("loaded")] == ["small", "a"]
 
 
+@pytest.mark.slow
 def test_pytorch_values_become_plain():
     torch = pytest.importorskip("torch")
     value = {"scores": torch.ones(2, requires_grad=True), "best": (torch.tensor(3, dtype=torch.bfloat16),)}

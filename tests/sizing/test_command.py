@@ -65,7 +65,7 @@ def test_a_declared_model_is_found_by_its_name_and_variant(llama, tmp_path):
     gpu_model(name="tuned", files=tmp_path / "{variant}", variants=["Small"])(lambda device, variant: None)
     assert json.loads(run(" Chat", "--json").stdout)["weights"] == 15 * GIB
     assert json.loads(run("tuned:small", "--json").stdout)["weights"] == GIB
-    assert "has variants. Choose one" in run("tuned").output
+    assert "has variants. Name one" in run("tuned").output
     assert "has no variants" in run("chat:small").output
     assert "Add files=" in run("bare").output
 

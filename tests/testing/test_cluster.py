@@ -103,6 +103,7 @@ def test_servers_end_when_their_owner_is_killed(tmp_path):
     wait_until(lambda: gone(int(done.stdout)))
 
 
+@pytest.mark.slow
 def test_the_manuals_example_passes_as_written(tmp_path, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/testing.md").read_text()
     _, app, test = re.findall(r"(?s)```python\n(.*?)```", manual)

@@ -21,6 +21,8 @@ from celery_gpu.testing import wait_until
 from ..apps.journal import flag, notes
 from ..support import all_of, dead_letters, get, started
 
+pytestmark = pytest.mark.slow
+
 LONGER_THAN_THE_LIMITS = 3
 gates = map(str, itertools.count())
 
@@ -110,7 +112,6 @@ def check(setup, outage, server, paths, model):
     assert "Evicting" not in setup.worker.log
 
 
-@pytest.mark.slow
 class TestABackendOfItsOwn:
     @pytest.fixture
     def backend(self):
@@ -169,7 +170,6 @@ class TestOneRedisForBoth:
 
 
 @pytest.mark.parametrize("database", [False, True])
-@pytest.mark.slow
 def test_a_retrys_state_that_comes_late_does_not_replace_the_outcome(launch, tmp_path, database):
     setup = launch(
         "outages", env={"CELERY_RESULT_BACKEND": f"db+sqlite:///{tmp_path}/db"} if database else {}
@@ -233,7 +233,6 @@ def test_an_endless_stream_that_nobody_reads_meets_its_limit(launch):
     assert isinstance(setup.tasks.endless.apply().result, celery_gpu.StreamTooLarge)
 
 
-@pytest.mark.slow
 def test_an_endless_stream_leaves_a_small_redis_usable(launch):
     setup = launch("outages")
     with configured(setup.redis, "maxmemory", "6mb"):

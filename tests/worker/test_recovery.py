@@ -198,6 +198,7 @@ def test_a_retried_dead_letter_finishes_its_chain(setup):
     assert get(setup.app.AsyncResult(last.id)) == ["ordinary", "a/x"]
 
 
+@pytest.mark.slow
 def test_a_task_far_slower_than_usual_is_flagged(launch):
     setup = launch("lab", *LANES, env={"CELERY_GPU_LEASE": "3s"})
     result = setup.tasks.quick.delay("wait:never")

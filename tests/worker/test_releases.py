@@ -14,6 +14,8 @@ from celery_gpu.worker.io.release import Release
 
 from ..support import LANES, get
 
+pytestmark = pytest.mark.slow
+
 APP = """
 import os, sys
 {path}
@@ -113,7 +115,6 @@ def shop(launch, tmp_path):
     return shop
 
 
-@pytest.mark.slow
 def test_code_replaced_in_place_stops_the_worker_until_it_is_put_back(shop):
     shop.write("one", "new")
     waiting = shop.send("second")
@@ -130,7 +131,6 @@ def test_code_replaced_in_place_stops_the_worker_until_it_is_put_back(shop):
 
 
 @pytest.mark.parametrize("code", ["RELEASE = 'new'", "half a fi", "import os; os.abort()"])
-@pytest.mark.slow
 def test_a_load_of_other_code_costs_its_task_nothing(shop, code):
     (shop.current / "shop_loader.py").write_text(code)
     waiting = shop.send("second")
@@ -171,7 +171,6 @@ def test_files_that_are_touched_written_again_or_generated_stop_nothing(shop):
     assert shop.status["counts"]["evictions"] == 0
 
 
-@pytest.mark.slow
 def test_a_switched_symlink_leaves_the_worker_on_its_release_while_that_exists(shop):
     shop.write("two", "new")
     shop.switch("two")
@@ -192,7 +191,6 @@ def test_an_app_that_imports_through_the_symlink_itself_is_stopped(launch, tmp_p
     shop.assert_outdated("has changed since it was imported", shop.send("second"))
 
 
-@pytest.mark.slow
 def test_a_reload_brings_in_edited_code_and_new_tasks(shop):
     early = shop.send(task="shop.added")
     shop.worker.wait_for_log("shop.added")

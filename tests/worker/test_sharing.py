@@ -12,6 +12,8 @@ from celery_gpu.testing import allocate, wait_until
 from ..apps.journal import flag, notes
 from ..support import LANES, all_of, depth, get, is_alive, residents, started
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 
 
@@ -55,7 +57,6 @@ def test_a_load_from_the_ledgers_line_claims_nothing_behind_a_long_task(launch):
     assert all_of([running, behind]) == ["small/wait:go", "a/hi"]
 
 
-@pytest.mark.slow
 def test_a_reservation_makes_a_worker_evict_only_what_it_must(launch):
     setup = launch("lab", *LANES)
     for model in ("a", "b", "pinned"):
@@ -110,7 +111,6 @@ def test_a_model_on_several_cards_waits_for_them_and_gives_them_back(launch):
     assert not any(card.out_of_memory_count for card in setup.cards)
 
 
-@pytest.mark.slow
 def test_where_keeps_a_model_to_the_right_worker_and_card(launch):
     setup = launch("lab", cards=["8GB"] * 3, workers=0)
     for card, *kind in zip(
@@ -134,7 +134,6 @@ def test_a_worker_without_a_models_files_leaves_it_until_they_arrive(launch, tmp
 
 
 @pytest.mark.parametrize(("placement", "cards"), [("spread", 3), ("Bin-Pack", 1)])
-@pytest.mark.slow
 def test_placement_spreads_or_packs(launch, placement, cards):
     setup = launch("lab", *LANES, cards=["8GB"] * 3, env={"CELERY_GPU_PLACEMENT": placement})
     for model in ("a", "b", "small"):
@@ -142,7 +141,6 @@ def test_placement_spreads_or_packs(launch, placement, cards):
     assert len({load["card"] for load in notes("loaded")}) == cards
 
 
-@pytest.mark.slow
 def test_max_copies_holds_across_workers(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     results = [send(setup, "single", "sleep:0.1") for _ in range(20)]
@@ -153,7 +151,6 @@ def test_max_copies_holds_across_workers(launch):
     assert len(notes("loading")) == 1
 
 
-@pytest.mark.slow
 def test_an_automatic_size_is_measured_and_kept_across_a_restart(launch):
     setup = launch("lab", *LANES)
     get(send(setup, "unsized"))
@@ -167,7 +164,6 @@ def test_an_automatic_size_is_measured_and_kept_across_a_restart(launch):
     assert "modest (5 GiB)" in setup.workers[-1].log
 
 
-@pytest.mark.slow
 def test_a_task_that_has_waited_long_enough_falls_back_to_the_cpu(launch):
     setup = launch("lab", *LANES, env={"CELERY_GPU_RAM_BUDGET": "8GB"})
     get(send(setup, "roomy", "first"))
@@ -193,7 +189,6 @@ def test_a_fallback_is_no_copy_and_happens_whenever_the_gpu_stays_out_of_reach(l
     assert [started(word)["device"] for word in ("first", "second", "third")] == ["CPU", "GPU 0", "CPU"]
 
 
-@pytest.mark.slow
 def test_a_limited_copy_passes_to_the_worker_whose_lane_needs_it(launch):
     setup = launch("lab", "-Q", "batch")
     setup.start_worker("-Q", "realtime")
@@ -212,7 +207,6 @@ def test_a_preemptible_training_run_gives_way_to_a_higher_lane(launch):
     assert get(result) == "none/wait:go"
 
 
-@pytest.mark.slow
 def test_after_running_out_of_memory_a_task_waits_for_what_others_hold(launch):
     setup = launch("lab", "-Q", "batch")
     setup.start_worker("-Q", "realtime")
@@ -228,7 +222,6 @@ def test_a_pinned_model_does_not_keep_a_training_run_from_failing(launch):
     assert [type(outcome) for outcome in outcomes] == [celery_gpu.OutOfMemory, str]
 
 
-@pytest.mark.slow
 def test_a_long_task_does_not_keep_a_breaker_from_closing(launch):
     setup = launch("lab", *LANES)
     setup.tasks.training.delay("wait:never")
@@ -237,7 +230,6 @@ def test_a_long_task_does_not_keep_a_breaker_from_closing(launch):
     assert get(send(setup, "small")) == "small/hi"
 
 
-@pytest.mark.slow
 def test_an_app_that_sets_cuda_visible_devices_does_not_unpin_its_runners(launch):
     setup = launch("lab", cards=["8GB", "8GB"], workers=0)
     setup.start_worker(*LANES, env={"LAB_VISIBLE": "0,1"})

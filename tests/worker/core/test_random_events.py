@@ -16,7 +16,10 @@ from celery_gpu.worker.simulated.broker import Task
 
 from .bench import LANES, Bench, Job
 
-SEEDS = range(int(os.environ.get("BENCH_SEEDS", 60)))
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 20))
+    for seed in range(int(os.environ.get("BENCH_SEEDS", 60)))
+]
 SPAN = 20.0
 TASKS = [Task(), Task(), Task("preemptible", preemptible=True), Task("batched", batch_size=4)]
 
