@@ -55,11 +55,11 @@ def processor_time(cluster):
 
 
 def seconds(cluster, *words):
-    """The best of three runs, by the clock and in processor time."""
+    """The best of three runs, by the clock and in processor time. In `words`, {} stands for 3, 2 and 1."""
     runs = []
-    for _ in range(3):
+    for number in (3, 2, 1):
         began, used = time.perf_counter(), processor_time(cluster)
-        done = cluster.celery(*words, timeout=120)
+        done = cluster.celery(*(word.format(number) for word in words), timeout=120)
         runs.append((time.perf_counter() - began, processor_time(cluster) - used))
         assert done.returncode == 0, done.stderr
         assert "ot answering" not in done.stdout
@@ -116,12 +116,16 @@ def main(models, devices, workers, tasks):
                 "status", "status --json", "models", "queues", "queues --tasks", f"why {first}",
                 f"why {last}", f"why {middle}", f"why --thorough {middle}",
                 "unpin m1", "submit hold", "doctor", "dead list", "dead show dead-0",
+                "dead retry dead-1{}", "dead purge dead-2{} --yes", "cancel --model m3{} --yes",
+                "load m4{}", "unload m4{}", "reload m4{}", "pin m5{}", "budget 9{}%",
             ):  # fmt: skip
-                patience = [] if command.startswith(("submit", "doctor", "dead")) else ["--timeout", "30"]
-                show(command, *patience)
+                asks_workers = not command.startswith(("submit", "doctor", "dead", "cancel"))
+                show(command, *["--timeout", "30"] * asks_workers)
             longest = max((entry[2] for entry in call("SLOWLOG", "GET", -1)), default=0)
             print(f"Redis's longest command: {longest / 1000:.0f} ms")
         time_flower(cluster, middle)
+        for command in ("drain --device 0", "drain", "resume"):
+            show(command, "--timeout", "30")
         for worker in cluster.workers:
             worker.signal(9)
 

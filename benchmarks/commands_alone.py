@@ -51,6 +51,7 @@ def main(rows):
         show = stopwatch(cluster)
         for command in (
             "history --since 1d", "history", "history --by project,model,lane", "history --id 7f3a",
+            "history prune --older-than 1{}d",
             "run --vram 1GB -- true", "estimate HuggingFaceTB/SmolLM2-135M-Instruct",
             f"simulate {trace} --gpus 4x24GiB",
         ):  # fmt: skip

@@ -131,7 +131,7 @@ def _ledger(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
         text = f"{folder} is on {kind}, where a dead process's file locks may stay or a live one's go."
         yield Finding("ledger", "warning", text, "Set gpu_ledger_dir to a folder on a local disk.")
     if not settings.ledger_dir and any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))):
-        text = "This is a container, so other containers on the same cards don't see its reservations."
+        text = "This is a container, so other containers on the same GPUs don't see its reservations."
         yield Finding(
             "ledger", "warning", text, "If there are any, mount one folder in all, as gpu_ledger_dir."
         )

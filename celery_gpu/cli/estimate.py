@@ -1,4 +1,4 @@
-"""`celery gpu estimate`: a model's memory, and the cards it fits."""
+"""`celery gpu estimate`: a model's memory, and the GPUs it fits."""
 
 import json
 import os
@@ -92,7 +92,7 @@ def _print_total(model: GpuModel[Any], settings: Settings, as_json: bool) -> Non
 
 
 def _print_cards(cards: list[Fit], layers: int) -> None:
-    click.echo("\nWith a CUDA context and headroom on each card:")
+    click.echo("\nWith a CUDA context and headroom on each GPU:")
     _print([(_name(card), _verdict(card, layers)) for card in cards])
 
 
@@ -106,7 +106,7 @@ def _own_cards(result: sizing.Estimate, settings: Settings) -> list[Fit]:
     try:
         devices = discover(settings.devices, lanes_named=False)
     except DeviceError as error:
-        click.echo(f"This host's cards are left out: {error}", err=True)
+        click.echo(f"This host's GPUs are left out: {error}", err=True)
         return []
     budget = settings.vram_budget
     alike = Counter(
@@ -132,7 +132,7 @@ def _name(card: Fit) -> str:
 def _verdict(card: Fit, layers: int) -> str:
     if card["needed"] == 1:
         return "fits"
-    text = f"needs {card['needed']} cards" if card["needed"] else "does not fit"
+    text = f"needs {card['needed']} GPUs" if card["needed"] else "does not fit"
     return f"{text}; one holds {card['layers']} of {layers} layers" if card["layers"] else text
 
 

@@ -55,9 +55,9 @@ class _Log:
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False, "show_default": True})
-@click.option("--gpus", default="1", metavar="N", help="How many cards.")
-@click.option("--vram", metavar="SIZE", help="Peak memory on each card, such as 8GB.")
-@click.option("--exclusive", is_flag=True, help="Whole, idle cards. The default without --vram.")
+@click.option("--gpus", default="1", metavar="N", help="How many GPUs.")
+@click.option("--vram", metavar="SIZE", help="Peak memory on each GPU, such as 8GB.")
+@click.option("--exclusive", is_flag=True, help="Whole, idle GPUs. The default without --vram.")
 @click.option("--timeout", metavar="TIME", help=f"Give up waiting after this, with status {TIMED_OUT}.")
 @click.option("--label", help="What others see in the ledger.  [default: the program's name]")
 @click.option("--lane", help="The lane whose rank it waits with.  [default: batch]")
@@ -114,7 +114,7 @@ def _idleness(given: dict[str, str], request: Request) -> Idleness:
     for name in given:
         if request.size and click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
             flag = "--" + name.replace("_", "-")
-            raise ConfigurationError(f"{flag} applies only to whole cards. Use --exclusive, not --vram.")
+            raise ConfigurationError(f"{flag} applies only to whole GPUs. Use --exclusive, not --vram.")
     return Idleness(
         parse_count(given["idle_readings"], "--idle-readings"),
         parse_duration(given["idle_interval"], "--idle-interval"),

@@ -1,4 +1,4 @@
-"""`celery gpu simulate`: replay a trace on imagined cards."""
+"""`celery gpu simulate`: replay a trace on imagined GPUs."""
 
 import functools
 import json
@@ -31,7 +31,7 @@ _CARDS = re.compile(r"(?:(\d+)\s*(?:(?:-|\.\.)\s*(\d+)\s*)?[x*\u00d7])?(.*)", re
     "--gpus",
     multiple=True,
     required=True,
-    metavar="CARDS",
+    metavar="GPUS",
     help="Such as 4x24GiB, 2x24GB+80GB, or 1-6x24GB for each count in turn. May be repeated.",
 )
 @click.option("--vram", multiple=True, metavar="[MODEL=]SIZE", help="For one model, or all without a figure.")
@@ -62,7 +62,7 @@ def simulate(
     lanes: str,
     as_json: bool,
 ) -> None:
-    """Show how long the tasks in TRACE would wait on a set of cards.
+    """Show how long the tasks in TRACE would wait on a set of GPUs.
 
     TRACE is a CSV file with a row per task, and the columns at_s (when it was sent), model and
     run_s, and optionally lane, vram, load_s and upload_s. No app or broker is needed.
@@ -105,17 +105,17 @@ def _fleets(text: str) -> Iterator[tuple[str, list[int]]]:
     for part in text.lower().split("+"):
         match = _CARDS.fullmatch(part.strip())
         assert match  # the pattern takes any text
-        least = parse_count(match[1] or 1, "The number of cards in --gpus", most=MAX_CARDS)
+        least = parse_count(match[1] or 1, "The number of GPUs in --gpus", most=MAX_CARDS)
         most = parse_count(match[2] or least, "The end of the range in --gpus", least, MAX_CARDS)
         try:
-            size = parse_size(match[3].strip(), "a card's size")
+            size = parse_size(match[3].strip(), "a GPU's size")
         except ConfigurationError as error:
             raise ConfigurationError(f"--gpus {text!r} should look like 4x24GiB: {error}") from None
         if size <= simulation.Fleet.headroom:
             raise ConfigurationError(f"--gpus {text!r} leaves no memory for models. Give a larger size.")
         fleets = [[*fleet, (count, size)] for fleet in fleets for count in range(least, most + 1)]
         if len(fleets) > MAX_CARDS or sum(count for count, _ in fleets[-1]) > MAX_CARDS:
-            raise ConfigurationError(f"--gpus {text!r} is over {MAX_CARDS} cards or fleets. Ask for fewer.")
+            raise ConfigurationError(f"--gpus {text!r} is over {MAX_CARDS} GPUs or fleets. Ask for fewer.")
     for fleet in fleets:
         name = "+".join(f"{count}x{format_size(size).replace(' ', '')}" for count, size in fleet)
         yield name, [size for count, size in fleet for _ in range(count)]
@@ -155,7 +155,7 @@ def _meets(result: dict[str, Any], limits: Given) -> bool:
 
 def _show(report: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
-    table = Table("Cards", "Lane", box=None, pad_edge=False)
+    table = Table("GPUs", "Lane", box=None, pad_edge=False)
     for heading in ("Tasks", "Mean", "Median", "95%", "Longest", "Loads", "Busy"):
         table.add_column(heading, justify="right")
     for result in report["fleets"]:
@@ -174,4 +174,4 @@ def _show(report: dict[str, Any]) -> None:
     if report.get("smallest"):
         console.print(f"\nThe smallest of these that meets --max-wait is {report['smallest']}.")
     elif "smallest" in report:
-        console.print("\nNone of these meets --max-wait. Try more cards, or larger ones.")
+        console.print("\nNone of these meets --max-wait. Try more GPUs, or larger ones.")

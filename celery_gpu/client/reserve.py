@@ -68,7 +68,7 @@ class Request:
     ) -> Request:
         if exclusive and vram is not None:
             raise ConfigurationError(
-                f"{prefix}exclusive takes whole cards, and {prefix}vram a part of each. Give only one."
+                f"{prefix}exclusive takes whole GPUs, and {prefix}vram a part of each. Give only one."
             )
         size = None if vram is None else parse_size(vram, f"{prefix}vram")
         if size == 0:

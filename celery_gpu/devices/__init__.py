@@ -41,7 +41,7 @@ def discover(setting: str, *, lanes_named: bool) -> list[Device]:
     asker = _variable_asking_for_gpus() if word == "auto" else f"gpu_devices={setting!r}"
     if asker and (word == "amd" or amd.has_card()):
         raise DeviceError(
-            f"{asker} asks for GPUs, but no AMD card can be read. {amd.INSTALL}, give a container "
+            f"{asker} asks for GPUs, but no AMD GPU can be read. {amd.INSTALL}, give a container "
             "/dev/kfd and /dev/dri, or pass --gpu-devices cpu."
         )
     if asker:
@@ -72,7 +72,7 @@ def env_for(devices: Sequence[Device]) -> dict[str, str]:
     if len(devices) > 1 and (alone := next((each for each in devices if not each.combinable), None)):
         raise ConfigurationError(
             f"One process can't use {alone.label} ({alone.name}) together with other devices. "
-            "Ask for one device, or use whole cards."
+            "Ask for one device, or use whole GPUs."
         )
     return devices[0].env_beside(devices[1:])
 

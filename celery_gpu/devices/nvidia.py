@@ -27,8 +27,8 @@ _CONTROL_DEVICE = Path("/dev/nvidiactl")
 _FIXES = {  # by NVML's error code
     4: "Give this user access to /dev/nvidia*.",
     9: "Load the kernel module (`modprobe nvidia`), or reboot.",
-    15: "Reboot the host, or leave this card out with --gpu-devices.",
-    16: "Reset the card, or leave it out with --gpu-devices.",
+    15: "Reboot the host, or leave this GPU out with --gpu-devices.",
+    16: "Reset the GPU, or leave it out with --gpu-devices.",
     18: "The driver was upgraded while in use: reboot the host.",
 }
 _OTHER_FIX = "Check `nvidia-smi`; a container that has lost its GPU needs a restart."

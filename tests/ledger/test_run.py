@@ -63,7 +63,7 @@ def test_on_a_timeout_the_command_is_not_run(host, spawn, tmp_path):
         (["--vram", "9GB", "true"], 1, "can never fit"),
         (["--vram", "8", "true"], 1, "--vram is '8', which has no unit"),
         (["--vram", "1GB", "--exclusive", "true"], 1, "Give only one"),
-        (["--vram", "1GB", "--idle-readings", "1", "true"], 1, "applies only to whole cards"),
+        (["--vram", "1GB", "--idle-readings", "1", "true"], 1, "applies only to whole GPUs"),
         (["--vram", "8GB", "no-such-program"], 127, "no such command"),
         (["--vram", "8GB", __file__], 126, "not executable"),
     ],

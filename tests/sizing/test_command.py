@@ -39,8 +39,8 @@ def test_it_needs_no_app_and_prints_the_parts_the_kind_and_the_cards(llama):
     output = subprocess.check_output([sys.executable, "-m", "celery", "gpu", "estimate", llama], text=True)
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert lines[0] == f"{llama}: LLM, 8.1B parameters, float16, 4,096 tokens"
-    assert {"weights 15 GiB", "KV cache 512 MiB", "16 GiB needs 2 cards", "24 GiB fits"} <= set(lines)
-    assert any(line.endswith("12 GiB (this host has 2) needs 2 cards") for line in lines)
+    assert {"weights 15 GiB", "KV cache 512 MiB", "16 GiB needs 2 GPUs", "24 GiB fits"} <= set(lines)
+    assert any(line.endswith("12 GiB (this host has 2) needs 2 GPUs") for line in lines)
 
 
 def test_json_follows_the_options_and_the_budget(llama, monkeypatch):
@@ -54,7 +54,7 @@ def test_json_follows_the_options_and_the_budget(llama, monkeypatch):
 
 def test_a_gguf_model_that_is_too_large_says_how_many_layers_fit(tmp_path):
     path = write_tiny_gguf(tmp_path / "wide.gguf", layers=8, keys={"attention.head_count_kv": 1024})
-    assert "needs 2 cards; one holds 6 of 9 layers" in run(str(path), "--context", "8192").output
+    assert "needs 2 GPUs; one holds 6 of 9 layers" in run(str(path), "--context", "8192").output
 
 
 @pytest.mark.usefixtures("own_names")
@@ -75,7 +75,7 @@ def test_a_server_or_a_helper_gives_the_figure_that_workers_use(llama, tmp_path)
     path = write_tiny_gguf(tmp_path / "tiny.gguf")
     for model in (llama_cpp("served", path, context=8192, concurrency=4), pipeline("x", llama, name="piped")):
         assert json.loads(run(model.name, "--json").stdout)["total"] == model.estimate()
-    assert "needs 2 cards" in run("piped").output
+    assert "needs 2 GPUs" in run("piped").output
     assert "sized as it is declared" in run("served", "--context", "8k").output
     llama_cpp("stated", path, vram="1GB")
     assert "weights. Give their path" in run("stated").output
