@@ -126,6 +126,10 @@ class Consumer(ABC):
     def holds(self, claim: Claim) -> bool:
         """False once it has been ended, or lost with the lease."""
 
+    def may_be_elsewhere(self, claims: Iterable[Claim]) -> bool:
+        """Whether one of them has gone back with a broken connection, and so may be another worker's."""
+        return False
+
     @abstractmethod
     def mark_started(self, claims: Sequence[Claim]) -> bool:
         """Whoever gets these next finds the header STARTED, unless they are released. False if lost."""

@@ -39,7 +39,8 @@ def empty(server):
         channels = Channels(connection.connection)
         lanes = ("realtime", "interactive", "batch")
         unlisted = [f"{lane}{model}" for lane in lanes for model in ("", ".a", ".b", ".tuned")]
-        for queue in {*channels.catalogue(), *unlisted, names.CATALOGUE, "celery"} - LASTING:
+        unlisted += [names.CATALOGUE, names.STARTED, names.ACKED, names.REVOKED, "celery"]
+        for queue in {*channels.catalogue(), *unlisted} - LASTING:
             channels.query_channel.queue_delete(queue)
         for queue in LASTING:
             channels.query_channel.queue_purge(queue)

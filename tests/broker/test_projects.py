@@ -9,7 +9,6 @@ from celery import group
 from celery.exceptions import WorkerLostError
 
 import celery_gpu
-from celery_gpu.broker.amqp import names
 from celery_gpu.client.plugin import plugin_for
 from celery_gpu.core.projects import label_of, parse_projects
 from celery_gpu.errors import ConfigurationError, LaneFull
@@ -189,8 +188,6 @@ def test_a_lost_workers_task_is_still_known_as_such_after_a_cancel_has_read_it(s
     lost = setup.tasks.once.apply_async(["wait:never"], project="acme")
     wait_until(lambda: notes("run"))
     dropped, kept = (task.apply_async(project="acme") for task in (setup.tasks.do, setup.tasks.once))
-    with setup.store() as store:
-        wait_until(lambda: store.depths([names.STARTED])[names.STARTED])
     setup.workers[0].kill()
     wait_until(lambda: waiting(setup) == 3)
     assert celery_gpu.cancel(setup.app, task="do") == 1

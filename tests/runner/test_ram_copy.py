@@ -35,7 +35,7 @@ def test_weights_that_stay_in_ram_keep_their_changes_when_their_neighbours_are_u
         weights.clear()
     mapping.join()
     assert (first.unique().tolist(), last.unique().tolist()) == ([2], [3])
-    assert torch.load(path)[0][0].unique().tolist() == [1]
+    assert torch.load(path, weights_only=False)[0][0].unique().tolist() == [1]
 
 
 def doubled(module, given):

@@ -70,7 +70,8 @@ def test_a_workers_memory_is_on_its_own_card_until_it_stops(celery_setup):
 @pytest.mark.slow
 def test_a_worker_may_be_named_by_celerys_own_flag(shared):
     worker = shared.start_worker("-n", "celery@gpu-box-1")
-    assert (worker.name, worker.stop()) == ("celery@gpu-box-1", 0)
+    assert shared.app.control.ping(["celery@gpu-box-1"], timeout=30)
+    assert worker.stop() == 0
 
 
 def test_a_worker_that_cannot_start_raises_with_its_log(gpu_cluster):

@@ -222,7 +222,8 @@ class AmqpConsumer(Consumer):
         claims = self._claims
         if claims.redelivery.lease_lost:
             claims.redelivery.lease_lost = False
-            claims.put_back([h for h in claims.unacked.held if not h.ending and h not in claims.condemned])
+            lost = claims.unacked.detached.values()  # what it has claimed since it came back is its own
+            claims.put_back([h for h in lost if not h.ending and h not in claims.condemned])
             claims.flush()
             raise LeaseLost("This worker was out of touch for longer than its lease (gpu_lease).")
 
@@ -293,6 +294,9 @@ class AmqpConsumer(Consumer):
     def holds(self, claim: Claim) -> bool:
         with self._lock:
             return bool(self._live([claim]))
+
+    def may_be_elsewhere(self, claims: Iterable[Claim]) -> bool:
+        return any(claim.receipt.tag is None for claim in claims)
 
     def mark_started(self, claims: Sequence[Claim]) -> bool:
         """It does without the confirm during an alarm, since only acks can relieve the server then."""

@@ -152,7 +152,7 @@ class Core:
                 self.online = False
                 for resident in self.residents if lease_lost else ():
                     self.residents.drop_claim(resident)
-                    if resident.calls:
+                    if any(job.is_lost() for call in resident.calls.values() for job in call.jobs):
                         self._evictions.evict(resident, "the lease was lost", Abort.BLAMELESS)
             case events.Upkeep():
                 self._upkeep()

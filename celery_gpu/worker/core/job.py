@@ -24,6 +24,10 @@ class Job:
         """Also when it has expired."""
         return False
 
+    def is_lost(self) -> bool:
+        """Whether its claim has gone with the worker's lease."""
+        return False
+
     def per_second(self) -> float:
         """Its task's rate limit, or 0."""
         return 0.0

@@ -135,7 +135,10 @@ class Messages:
 
     def mark_started(self, jobs: Sequence[Job]) -> bool:
         """Whether they may start. One that must never run twice may only once the broker knows."""
-        claims = [cast("GpuRequest", job).claim for job in jobs if not job.task.acks_late]
+        requests = cast("Sequence[GpuRequest]", jobs)
+        if self._broker.may_be_elsewhere(job.claim for job in requests):
+            return False
+        claims = [job.claim for job in requests if not job.task.acks_late]
         return not claims or self._connection.mark_started(claims)
 
     def adopt(self, claims: Sequence[Claim]) -> None:
@@ -196,6 +199,9 @@ class Messages:
         self._threads.submit(claim.queue.partition(".")[2], store, stored)
 
     # For requests
+
+    def holds(self, job: GpuRequest) -> bool:
+        return self._broker.holds(job.claim)
 
     def ack(self, job: GpuRequest) -> None:
         self._loop.call(self._broker.ack, job.claim)

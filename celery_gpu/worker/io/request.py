@@ -54,6 +54,7 @@ class Owner(Protocol):
     rate_limits: bool
     revokes: Revokes
 
+    def holds(self, job: GpuRequest) -> bool: ...
     def ack(self, job: GpuRequest) -> None: ...
     def reject(self, job: GpuRequest, requeue: bool) -> None: ...
     def terminate(self, event: Terminate) -> None: ...
@@ -136,6 +137,9 @@ class GpuRequest(Job, _Request):  # type: ignore[misc]
         elif self.expires or self.id in _state.revoked or self.stamped_headers:
             self.revocation = revocation_of(self)
         return self.revocation is not None
+
+    def is_lost(self) -> bool:
+        return not self.owner.holds(self)
 
     def per_second(self) -> float:
         return float(rate(self.task.rate_limit)) if self.task.rate_limit and self.owner.rate_limits else 0.0

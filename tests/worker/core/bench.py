@@ -39,6 +39,9 @@ class Job(Message):
     def is_revoked(self):
         return self.revoked
 
+    def is_lost(self):
+        return self.void
+
 
 class CountingBroker(Broker):
     def __init__(self, clock):

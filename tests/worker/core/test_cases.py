@@ -299,3 +299,13 @@ def test_a_cheap_load_gets_its_turn_beside_another_models_backlog():
     bench.clock.run_until(began := 11)
     finish(bench, job := bench.send("batch.b", 2))
     assert job.started - began < 6
+
+
+def test_a_lost_lease_spares_a_task_that_was_claimed_since():
+    bench, worker = one_worker(24, a={"gib": 4})
+    job = bench.send("batch.a", 5)
+    bench.run(lambda: job.runs)
+    worker.report(events.Disconnected(lease_lost=True))
+    worker.report(events.Connected())
+    finish(bench, job)
+    assert len(job.runs) == 1
