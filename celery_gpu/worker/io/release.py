@@ -98,7 +98,8 @@ class Release:
     def _add(self, module: str, path: str) -> None:
         stamp = _stamp(os.stat(path))
         self.files[path] = _File(module, _digest(path), stamp)
-        if not is_installed(path) or module.rpartition(".")[0] not in self._modules:
+        is_library = is_installed(path) or module.partition(".")[0] in _SHARED  # perhaps an editable one
+        if not is_library or module.rpartition(".")[0] not in self._modules:
             self._telling.append(path)
         self._modules.add(module)
 
