@@ -1,5 +1,7 @@
 """Adding to the classes that an app already uses, and resetting its connections."""
 
+import gc
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,6 +56,17 @@ def disconnect_apps() -> None:
         if "control" in vars(app):
             vars(app.control.mailbox).pop("producer_pool", None)
     pools.reset()
+
+
+def abandon_results(url: str) -> None:
+    """Of a Redis that is going for good, also in other threads and in closed apps.
+
+    Otherwise a pending result that is collected later would hold up its thread, redialling that server.
+    """
+    kind = getattr(sys.modules.get("celery.backends.redis"), "ResultConsumer", None)
+    for each in gc.get_referrers(kind) if kind else ():
+        if type(each) is kind and each.backend.url == url:
+            each._pubsub = None
 
 
 def name_main_after(path: str) -> None:

@@ -16,6 +16,7 @@ lazy from celery import Celery, _state
 lazy from celery.app.utils import find_app
 lazy from celery.utils import nodenames
 
+from ..compat.app import abandon_results
 from ..local import LocalProcess, LocalRedis
 from .cards import SimulatedCards
 from .environment import Env, private_state, redirected, using
@@ -76,6 +77,7 @@ class Cluster:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="celery-gpu-")))
             self.ledger_dir = self.folder / "ledger"
             self.redis = stack.enter_context(LocalRedis(*self._redis_options, folder=self.folder / "redis"))
+            stack.callback(abandon_results, self.redis.url)
             # These variables outrank the app's own settings, so no test can reach its real broker.
             urls = ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND")
             env: dict[str, str | None] = {f"CELERY_{name}": self.redis.url for name in urls}

@@ -7,6 +7,7 @@ import textwrap
 
 import psutil
 import pytest
+from celery import Celery
 
 from celery_gpu.errors import ProgramError
 from celery_gpu.testing import Cluster, wait_until
@@ -54,6 +55,13 @@ def test_an_inner_cluster_leaves_nothing_behind_and_hands_back_to_the_outer_one(
     assert not inner.folder.exists()
     assert dict(os.environ) == before
     assert stock.variable.delay("COLOUR").get(timeout=30) == "red"
+
+
+def test_a_pending_result_that_outlives_its_cluster_does_not_redial_it():
+    with Cluster("tests.apps.stock"), Celery(set_as_current=False) as app:
+        result = app.send_task("nobody.has.this")
+        assert (consumer := result.backend.result_consumer)._pubsub
+    assert consumer._pubsub is None
 
 
 @pytest.mark.launch("stock", cards=["2GB", "4GB"], workers=0)
