@@ -138,6 +138,8 @@ def test_placement_spreads_or_packs(launch, placement, cards):
     setup = launch("lab", *LANES, cards=["8GB"] * 3, env={"CELERY_GPU_PLACEMENT": placement})
     for model in ("a", "b", "small"):
         get(send(setup, model))
+        # A result is stored before its runner reports, and until then the GPU counts as busy.
+        wait_until(lambda: all(each["state"] == "idle" for each in residents(setup).values()))
     assert len({load["card"] for load in notes("loaded")}) == cards
 
 
