@@ -8,9 +8,10 @@ from ..units import format_duration
 from .decisions import Load
 from .eviction import Room, make_room, protected
 from .placement import (
+    better_rooms,
     holders,
     is_cheap,
-    loads_better_elsewhere,
+    is_left_to,
     start_delay,
     waits_for_free_device,
     wants_copy,
@@ -30,6 +31,7 @@ class Plan:
     rank: Rank
     room: Room
     claim: bool
+    second_best: bool  # another device of this worker could do it better, and is to be asked first
 
     def decision(self, now: float) -> Load:
         room, queue = self.room, self.queue
@@ -70,16 +72,23 @@ def look_ahead(state: State, device: Device, now: float) -> LoadPlan:
             continue
         if not starving(rank) and not state.reached(patient_until(state, room, queue, copy, now), now):
             continue
-        if loads_better_elsewhere(state, room, queue, rank, now):
-            continue
-        claim = (cheap or not copy) and (
-            rank[0] == RESCUE or may_hold(state, device, queue, now, room.victims)
-        )
-        if claim or state.reached(queue.model.unclaimed_load_after, now):
-            load_plan.plan = Plan(queue, rank, room, claim)
+        if plan := _plan(state, room, queue, rank, cheap or not copy, now):
+            load_plan.plan = plan
             if not room.blockers:
                 break
     return load_plan
+
+
+def _plan(state: State, room: Room, queue: Queue, rank: Rank, wants_claim: bool, now: float) -> Plan | None:
+    second_best = False
+    for better in better_rooms(state, room, queue, rank, now):
+        if is_left_to(state, better, queue, now):
+            return None
+        second_best |= not better.device.peer
+    claim = wants_claim and (rank[0] == RESCUE or may_hold(state, room.device, queue, now, room.victims))
+    if claim or state.reached(queue.model.unclaimed_load_after, now):
+        return Plan(queue, rank, room, claim, second_best)
+    return None
 
 
 def ends_first(state: State, queue: Queue, hold: Plan, now: float, load: float = 0.0) -> bool:

@@ -1,6 +1,7 @@
 """Choosing between devices, this worker's and its peers' alike."""
 
 import heapq
+from collections.abc import Iterator
 
 from .eviction import Room, make_room
 from .state import Device, Queue, Rank, Resident, Schedule, State, starving
@@ -71,14 +72,14 @@ def wants_copy(state: State, queue: Queue, held: list[Resident], now: float) -> 
     return state.reached(queue.passed_over_since + wait, now)
 
 
-def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, now: float) -> bool:
-    """Whether to leave this load to another device. Not for long: a peer may be dead."""
+def better_rooms(state: State, room: Room, queue: Queue, rank: Rank, now: float) -> Iterator[Room]:
+    """The ways in which other devices could do this load at a lower price."""
     name = queue.model.spec.name
     others = [device for device in _others(state, room.device, queue) if name not in device.residents]
     if room.device.is_free and is_cheap(state, queue):
         others = [device for device in others if device.is_free]
     if not others:
-        return False
+        return
     load = state.load_time(queue.model)
 
     def price(room: Room) -> float:
@@ -95,13 +96,16 @@ def loads_better_elsewhere(state: State, room: Room, queue: Queue, rank: Rank, n
     ours = price(room)
     for device in heapq.nlargest(RIVALS, others, key=promise):
         theirs = make_room(state, device, queue.model, queue, rank, now)
-        if theirs is None or price(theirs) >= ours * 0.999:
-            continue
-        # A load that lands on the wrong card undoes the packing for as long as the model stays.
-        wait = FROZEN if state.binpack and not (device.peer or theirs.victims) else 2 * HEARING
-        if not state.reached(queue.passed_over_since + wait + (load if theirs.blockers else 0), now):
-            return True
-    return False
+        if theirs and price(theirs) < ours * 0.999:
+            yield theirs
+
+
+def is_left_to(state: State, better: Room, queue: Queue, now: float) -> bool:
+    """Whether to leave the load to that device. Not for long: a peer may be dead."""
+    # A load that lands on the wrong card undoes the packing for as long as the model stays.
+    wait = FROZEN if state.binpack and not (better.device.peer or better.victims) else 2 * HEARING
+    wait += state.load_time(queue.model) if better.blockers else 0
+    return not state.reached(queue.passed_over_since + wait, now)
 
 
 def runs_better_elsewhere(state: State, resident: Resident, queue: Queue, now: float) -> bool:

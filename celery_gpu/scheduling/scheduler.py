@@ -8,7 +8,7 @@ from . import peers
 from .decisions import Decision, Run
 from .eviction import is_hung
 from .explain import explain
-from .loading import LoadPlan, look_ahead, may_hold
+from .loading import LoadPlan, Plan, look_ahead, may_hold
 from .running import next_run, preemption
 from .specs import LaneSpec, ModelSpec, QueueKey
 from .state import LAST, RESCUE, Device, Model, Phase, Queue, Rank, Resident, Schedule, State, Times
@@ -312,6 +312,7 @@ class Scheduler:
 
     def _decide(self, now: float) -> Decision | None:
         state, quiet = self._state, []
+        second_best: Plan | None = None
         schedules = (*state.devices.values(), *state.schedules)
         for schedule in schedules:
             if eviction := expired(state, schedule, now):
@@ -322,13 +323,17 @@ class Scheduler:
             load_plan = self._look_ahead(schedule, now)
             plan = load_plan.plan
             if plan and not plan.room.blockers:
-                self._chosen = (schedule, plan.queue, plan.rank)
-                return plan.decision(now)
+                if not plan.second_best:
+                    return self._load(plan, now)
+                second_best = second_best or plan
+                continue
             if best := next_run(state, schedule, load_plan, now):
                 self._chosen = (schedule, *best)
                 return Run(_resident_for(schedule, best[0]), best[0].key)
             if isinstance(schedule, Device) and not plan and not schedule.closed:
                 quiet.append(schedule)
+        if second_best:
+            return self._load(second_best, now)
         for schedule in schedules:
             if not schedule.closed and (eviction := preemption(state, schedule, now)):
                 return eviction
@@ -336,6 +341,10 @@ class Scheduler:
             if load := preload(state, device, now) or warm(state, device, now):
                 return load
         return None
+
+    def _load(self, plan: Plan, now: float) -> Decision:
+        self._chosen = (plan.room.device, plan.queue, plan.rank)
+        return plan.decision(now)
 
     def _look_ahead(self, schedule: Schedule, now: float) -> LoadPlan:
         may_load = isinstance(schedule, Device) and not schedule.closed

@@ -279,7 +279,7 @@ class State:
     @property
     def horizon(self) -> float:
         """Loads from RAM are so short that counting only those would leave too few arrivals to go by."""
-        loads, runs = DEMAND_LOADS * (self.typical.load.value or 1.0), DEMAND_RUNS * self.typical.run.value
+        loads, runs = DEMAND_LOADS * self.beat, DEMAND_RUNS * self.typical.run.value
         return loads if loads > runs else runs
 
     def demand(self, model: Model, now: float, lane: float = math.inf) -> float:

@@ -14,6 +14,15 @@ def test_a_first_copy_goes_where_it_displaces_least():
     assert (bench.next(), bench.decide().device) == ("load new -cold", "GPU 1")
 
 
+def test_a_worker_that_is_late_to_decide_still_picks_its_best_device():
+    bench = Bench(8, 8, big=7, new=3)
+    bench.place("big")
+    bench.use("batch.big")
+    bench.send("batch.new")
+    bench.now += 5
+    assert (bench.next(), bench.decide().device) == ("load new", "GPU 1")
+
+
 def test_a_spare_copy_is_evicted_before_a_last_one():
     bench, peer = Bench(16, spare=8, last=8, new=8), Bench(8, spare=8)
     bench.place("last", "spare")
