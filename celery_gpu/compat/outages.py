@@ -4,6 +4,7 @@ The wait is around each single write. Higher up, Celery turns such an error into
 retry, and doing the whole step again would repeat users' handlers.
 """
 
+import contextlib
 import functools
 import logging
 import re
@@ -19,6 +20,7 @@ from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
 from kombu.exceptions import OperationalError
 from kombu.transport.redis import Channel
+from redis.commands.core import Script
 
 from ..errors import BrokerUnavailable
 from .pools import mark_pools
@@ -35,6 +37,7 @@ _REFUSED = re.compile(
 _BAD_QUERIES = ("DataError", "IntegrityError", "ProgrammingError")  # which a database backend would retry
 _BLOCKING = ("BL", "BR", "BZ", "XREAD", "WAIT")  # commands that are slow by design
 _ROLE = "gpu_role"  # on a connection pool: "results" or "messages"
+_SCRIPT_TRIES = 10
 _PAUSE, _LONGEST_PAUSE, _WARN_EVERY = 0.2, 2.0, 30.0
 
 
@@ -137,6 +140,7 @@ def _patch() -> None:
     _wrap(Celery, "send_task", _only_timed)
     _wrap(_redis_backend.ResultConsumer, "consume_from", _only_timed)
     _wrap(redis.Redis, "execute_command", _command)
+    _wrap(Script, "__call__", _script)
     _wrap(redis.client.Pipeline, "execute", _transaction)
     _wrap(redis.client.Pipeline, "annotate_exception", _annotate)
     mark_pools(RedisBackend, _ROLE, "results")
@@ -186,6 +190,14 @@ def _use_backend(call: Any, backend: Any, action: Callable[..., Any], /, *args: 
 
 def _command(send: Callable[[], Any], client: Any, name: Any, /, *_: Any, **__: Any) -> Any:
     return send() if str(name).startswith(_BLOCKING) else _offer(send, client.connection_pool)
+
+
+def _script(run: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
+    """redis-py loads a missing script once. A server that restarts after that has lost it again."""
+    for _try in range(_SCRIPT_TRIES - 1):
+        with contextlib.suppress(redis.exceptions.NoScriptError):
+            return run()
+    return run()
 
 
 def _transaction(send: Callable[[], Any], pipeline: Any, /, *_: Any, **__: Any) -> Any:

@@ -192,6 +192,20 @@ def test_a_chords_last_part_is_still_the_last_when_its_reply_was_lost():
     assert claims == [1, 1, 0]
 
 
+def test_a_script_is_loaded_again_when_a_restart_has_lost_it_before_its_first_use(monkeypatch):
+    def load_and_lose(source):
+        digest = load(source)
+        if next(restarts, False):
+            client.script_flush()
+        return digest
+
+    with LocalRedis() as server, Celery(backend=server.url, set_as_current=False) as app:
+        client, restarts = app.backend.client, iter([True, True])
+        load, script = client.script_load, client.register_script("return redis.call('INCR', 'runs')")
+        monkeypatch.setattr(client, "script_load", load_and_lose)
+        assert patiently(app.backend, script) == 1
+
+
 def wrapped(cause):
     error = OperationalError(str(cause))
     error.__cause__ = cause
