@@ -99,7 +99,7 @@ class Core:
         )  # fmt: skip
         self._pins = pins = Pins(out, catalog, queues, residents)
         self._waiters = Waiters(out, scheduler, queues, residents, evictions, self.runs)
-        self.reloads = Reloads(out, catalog, queues, residents, readings, evictions, calls, loads, ram)
+        self.reloads = Reloads(out, catalog, queues, residents, readings, evictions, calls, loads, line, ram)
         self.controls = Controls(
             out,
             scheduler,
@@ -204,7 +204,7 @@ class Core:
                 found[key] = self.controls.outdated or "The worker is drained."
             elif key in queues.pauses:
                 found[key] = queues.pauses[key].reason
-            elif (wait := self._line.waits.get((entry, False))) and wait.reason:
+            elif (wait := self._line.waits.get((entry, "tasks"))) and wait.reason:
                 found[key] = wait.reason
             elif not entry.takes_turns:
                 obstacles = (self.availability.obstacle(entry, each) for each in catalog.devices_for(entry))

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from ...ledger import WaiterRecord
 from ...scheduling import QueueKey, Scheduler
@@ -17,7 +19,11 @@ from .outbox import Outbox
 from .peers import Peers
 from .queues import Queues
 from .readings import Readings
+from .resident import Share
 from .residents import Residents
+
+type Purpose = Literal["tasks", "fallback", "trial"]
+type Granted = Callable[[int, dict[DeviceState, Share]], None]
 
 _EVERY = 0.05
 _MOST_WAITS = 8
@@ -27,7 +33,7 @@ _LEAST_TO_MEASURE = 1 << 30
 @dataclass(eq=False)
 class Waiting:
     entry: ModelEntry
-    fallback: bool
+    purpose: Purpose
     key: QueueKey | None = None
     place: WaiterRecord | None = None  # which it keeps while its terms or its candidates change
     reason: str = ""  # empty while no device would take it
@@ -40,7 +46,8 @@ class Line:
         residents: Residents, readings: Readings, peers: Peers, availability: Availability,
         fallback: Fallback, loads: Loads,
     ) -> None:  # fmt: skip
-        self.waits: dict[tuple[ModelEntry, bool], Waiting] = {}  # by model, and whether for a CPU fallback
+        self.waits: dict[tuple[ModelEntry, Purpose], Waiting] = {}
+        self._trials: dict[ModelEntry, Granted] = {}
         self.due_at = 0.0
         self._out, self._alone, self._catalog, self._queues = out, alone, catalog, queues
         self._residents, self._readings, self._peers = residents, readings, peers
@@ -69,15 +76,24 @@ class Line:
             if not wait.asking:
                 self._ask(wait)
 
+    def ask_for_trial(self, entry: ModelEntry, granted: Granted) -> None:
+        """Memory in which to try its new weights. `granted` gets the size and the shares."""
+        self._trials[entry], self.due_at = granted, 0.0
+
+    def cancel_trial(self, entry: ModelEntry) -> None:
+        self._trials.pop(entry, None)
+        if wait := self.waits.pop((entry, "trial"), None):
+            self._out.give(LeaveLine(wait))
+
     def leave(self, entry: ModelEntry | None = None) -> None:
         """Without a model, every wait ends."""
-        for which in [each for each in self.waits if not entry or each == (entry, False)]:
+        for which in [each for each in self.waits if not entry or each == (entry, "tasks")]:
             self._out.give(LeaveLine(self.waits.pop(which)))
         self.due_at = 0.0
 
     def must_join(self, entry: ModelEntry, device: DeviceState, key: QueueKey | None) -> bool:
         """Whether a load for `key` would pass someone in the line, or needs others to leave the device."""
-        own, rank = self.waits.get((entry, False)), self._queues.rank(key)
+        own, rank = self.waits.get((entry, "tasks")), self._queues.rank(key)
         ahead = (place for place in device.usage.waiters if not place.stalled and place.rank <= rank)
         if any(not own or not own.place or place.order < own.place.order for place in ahead):
             return True
@@ -90,32 +106,34 @@ class Line:
         own = {
             wait.place.id
             for wait in self.waits.values()
-            if wait.place and wait.entry.takes_turns and not wait.entry.asked_for
+            if wait.place and wait.purpose != "trial" and wait.entry.takes_turns and not wait.entry.asked_for
         }
         return any(
             device.reserved_outside or any(place.id not in own for place in device.usage.waiters)
             for device in self._catalog.scheduled
         )
 
-    def _wanted(self, keys: list[QueueKey], shared: bool) -> dict[tuple[ModelEntry, bool], QueueKey | None]:
-        catalog, wanted = self._catalog, dict[tuple[ModelEntry, bool], QueueKey | None]()
+    def _wanted(
+        self, keys: list[QueueKey], shared: bool
+    ) -> dict[tuple[ModelEntry, Purpose], QueueKey | None]:
+        catalog, wanted = self._catalog, dict[tuple[ModelEntry, Purpose], QueueKey | None]()
         for key in keys:
             if not (entry := catalog.of(key)):
                 continue
             on_cpu = any(each.fallback for each in self._residents.of(entry))
             if not on_cpu and self._fallback.is_due(entry, key):
-                wanted.setdefault((entry, True), key)
+                wanted.setdefault((entry, "fallback"), key)
             may_wait = not entry.takes_turns or (shared and len(wanted) < _MOST_WAITS)
-            if may_wait and (entry, False) not in wanted and self._needs_copy(entry, key):
-                wanted[entry, False] = key
+            if may_wait and (entry, "tasks") not in wanted and self._needs_copy(entry, key):
+                wanted[entry, "tasks"] = key
         for entry in list(catalog.asked_for):
             copies = [each for each in self._residents.holding(entry) if not each.fallback]
             if any(each.staying for each in copies):
                 if entry.takes_turns or not entry.always_loaded:
                     catalog.change(entry, asked_for=False)
             elif all(each.phase == "asleep" for each in copies):
-                wanted.setdefault((entry, False), None)
-        return wanted
+                wanted.setdefault((entry, "tasks"), None)
+        return wanted | {(entry, "trial"): None for entry in self._trials}
 
     def _needs_copy(self, entry: ModelEntry, key: QueueKey) -> bool:
         model = entry.model
@@ -135,19 +153,19 @@ class Line:
         return work / holders > max(1.0, known.load) or (not mine and waited > max(1.0, 2 * known.load))
 
     def _ask(self, wait: Waiting) -> None:
-        entry, cpu = wait.entry, self._catalog.fallback_for(wait.entry)
-        devices = [cpu] if wait.fallback and cpu else self._catalog.devices_for(entry)
-        devices = [each for each in devices if not self._availability.obstacle(entry, each)]
+        entry, cpu, fallback = wait.entry, self._catalog.fallback_for(wait.entry), wait.purpose == "fallback"
+        devices = [cpu] if fallback and cpu else self._catalog.devices_for(entry)
+        devices = [each for each in devices if not self._is_barred(wait, each)]
         if not entry.takes_turns:
             devices = [each for each in devices if not (each.crowded and self._residents.on(each))]
-        count = 1 if wait.fallback else entry.count
+        count = 1 if fallback else entry.count
         if len(devices) < count:
             if wait.reason:
                 wait.reason = ""
                 self._out.give(LeaveLine(wait))
             return
-        size, whole = max(map(entry.size_on, devices)), entry.wants_whole and not wait.fallback
-        if entry.exclusive and not (whole or wait.fallback):
+        size, whole = max(map(entry.size_on, devices)), entry.wants_whole and not fallback
+        if entry.exclusive and not (whole or fallback):
             at_least = max(size, entry.measuring.at_least if entry.measuring else 0, _LEAST_TO_MEASURE)
             size = max(size, sorted(_room_alone(each, at_least) for each in devices)[-count])
             if wait.place and 0.95 * size <= wait.place.size <= size:
@@ -157,16 +175,26 @@ class Line:
         wait.asking = True
         self._out.ask(Wait(wait, terms, wait.place), functools.partial(self._answered, wait, devices))
 
+    def _is_barred(self, wait: Waiting, device: DeviceState) -> bool:
+        if wait.purpose == "trial":  # max_copies, and the old weights' failures, don't count against it
+            return bool(self._availability.closed(device)[0]) or device in wait.entry.refusals
+        return bool(self._availability.obstacle(wait.entry, device))
+
     def _answered(self, wait: Waiting, devices: list[DeviceState], turn: Turn) -> None:
         wait.asking, wait.place, wait.reason = False, turn.place, turn.reason
-        if self.waits.get((wait.entry, wait.fallback)) is not wait:  # it left while the ledger was locked
+        if self.waits.get((wait.entry, wait.purpose)) is not wait:  # it left while the ledger was locked
             self._out.give(LeaveLine(wait))
             for share in turn.shares.values():
                 self._out.give(Release(share.id))
         elif turn.shares:
-            del self.waits[wait.entry, wait.fallback]
+            del self.waits[wait.entry, wait.purpose]
             shares = {each: turn.shares[each.label] for each in devices if each.label in turn.shares}
-            reason = "no GPU was free in time" if wait.fallback else "its turn in the ledger has come"
+            if wait.purpose == "trial":
+                self._trials.pop(wait.entry)(turn.size, shares)
+                return
+            reason = (
+                "its turn in the ledger has come" if wait.purpose == "tasks" else "no GPU was free in time"
+            )
             self._loads.begin(wait.entry, list(shares), turn.size, wait.key, reason, shares=shares)
         else:
             # Its own residents may have to give way.

@@ -5,7 +5,7 @@ Each reload is a generator, which yields what it is waiting for and goes on befo
 
 import functools
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from .device import DeviceState
 from .entry import ModelEntry
 from .evictions import Evictions
 from .instructions import Release, Reserve
+from .line import Line
 from .loads import Loads
 from .outbox import Outbox
 from .queues import Queues
@@ -45,13 +46,13 @@ class _Failed(Exception):
 class Reloads:
     def __init__(
         self, out: Outbox, catalog: Catalog, queues: Queues, residents: Residents, readings: Readings,
-        evictions: Evictions, calls: Calls, loads: Loads, ram: RamCopies,
+        evictions: Evictions, calls: Calls, loads: Loads, line: Line, ram: RamCopies,
     ) -> None:  # fmt: skip
         self.ended: deque[Reload] = deque(maxlen=_REMEMBERED)
         self.pending: deque[tuple[Reload, Steps[str]]] = deque()
         self._out, self._catalog, self._queues, self._residents = out, catalog, queues, residents
         self._readings, self._evictions, self._calls = readings, evictions, calls
-        self._loads, self._ram = loads, ram
+        self._loads, self._line, self._ram = loads, line, ram
 
     def add(self, entry: ModelEntry, ticket: str) -> None:
         self.pending.append((Reload(entry.name, ticket), self._reload(entry)))
@@ -74,7 +75,7 @@ class Reloads:
         places: list[str] = []
         for each in self._catalog.variants(entry):
             try:
-                yield from self._renew(each.parts, places)
+                yield from self._renew(each, places)
             except _Failed as error:
                 mixed = f" The new weights are in use on {', '.join(places)}." if places else ""
                 raise _Failed(f"{each.name} could not be reloaded: {error}{mixed}") from None
@@ -90,30 +91,63 @@ class Reloads:
             return f"{entry.name} is not loaded, and its next load will have the new weights"
         return f"{entry.name} is reloaded on {', '.join(dict.fromkeys(places))}"
 
-    def _renew(self, parts: Sequence[ModelEntry], places: list[str]) -> Steps[None]:
-        def holders() -> list[Resident]:
-            return list(dict.fromkeys(each for part in parts for each in self._residents.holding(part)))
-
+    def _renew(self, entry: ModelEntry, places: list[str]) -> Steps[None]:
+        parts = entry.parts
         copies = [copy for part in parts if (copy := self._ram.renew(part))]
         yield from _until(lambda: not any(map(self._ram.is_reading, copies)), "it is being read into RAM")
         for copy in (each for each in copies if each.failure):
             raise _Failed(f"{copy.failure}. The old weights stay.")
-        # The old copy in RAM serves every other load until the new one has proved itself on a device.
-        first = next(filter(_is_worth_replacing, holders()), None)
-        new = (yield from self._replace(first)) if first else None
+        new = yield from self._prove(entry)
         for part in parts:
             self._ram.end_renewal(part, keep=True)
-            for entry in (part, *part.hosts):
-                for device in list(entry.breakers):
-                    self._catalog.worked(entry, device)
+            for user in (part, *part.hosts):
+                for device in list(user.breakers):
+                    self._catalog.worked(user, device)
         places += [new.where] if new else []
-        for old in [each for each in holders() if each is not new]:
+        for old in [each for each in self._holders(entry) if each is not new]:
             was_loading = old.phase == "loading" and old.entry.model.cache  # perhaps the old weights
             if _is_worth_replacing(old):
                 new = yield from self._replace(old)
                 places += [new.where] if new else []
             yield from self._end(old)
             self._load_again(old.entry, was_loading or old.entry.pin)
+
+    def _holders(self, entry: ModelEntry) -> list[Resident]:
+        return list(dict.fromkeys(each for part in entry.parts for each in self._residents.holding(part)))
+
+    def _prove(self, entry: ModelEntry) -> Steps[Resident | None]:
+        """The old copy in RAM serves every other load until the new weights have loaded on a device.
+
+        Returns the resident that has them, if it has replaced one.
+        """
+
+        def serving() -> Resident | None:
+            return next(filter(_is_worth_replacing, self._holders(entry)), None)
+
+        granted: list[tuple[int, Shares]] = []
+        while not granted:
+            if (old := serving()) and (new := (yield from self._replace(old))):
+                return new
+            if not self._could_load_from_ram(entry):
+                return None
+            self._line.ask_for_trial(entry, lambda size, shares: granted.append((size, shares)))
+            yield from _until(
+                lambda: granted or serving() or not self._could_load_from_ram(entry),
+                "it waits for room in which to try its new weights",
+            )
+            self._line.cancel_trial(entry)
+        if self._queues.drained:
+            self._release(granted[0][1])
+        else:
+            tried = yield from self._try(entry, *granted[0], "The old weights stay in RAM.")
+            self._evictions.evict(tried, "its new weights have been tried", for_good=True)
+        return None
+
+    def _could_load_from_ram(self, entry: ModelEntry) -> bool:
+        devices = (each for each in self._catalog.devices_for(entry) if not each.drained)
+        fitting = [each for each in devices if entry.size_on(each) <= each.budget - each.pinned]
+        usable = sum(each not in entry.refusals for each in fitting) >= entry.count
+        return usable and not self._queues.drained and any(map(self._ram.of, entry.parts))
 
     def _replace(self, old: Resident) -> Steps[Resident | None]:
         """None if the old one has gone, and its memory has been taken before the new one could load."""
@@ -142,14 +176,18 @@ class Reloads:
             self._load_again(entry, entry.pin)
 
     def _load(self, old: Resident, size: int, shares: Shares, outcome: str) -> Steps[Resident]:
-        new = self._loads.begin_trial(old.entry, size, shares)
+        new = yield from self._try(old.entry, size, shares, outcome)
+        for each in filter(None, (self._residents.promote(new), old)):
+            self._calls.retire(each, _REPLACED)
+        return new
+
+    def _try(self, entry: ModelEntry, size: int, shares: Shares, outcome: str) -> Steps[Resident]:
+        new = self._loads.begin_trial(entry, size, shares)
         yield from _until(lambda: new.phase != "loading", f"its new weights are loading on {new.where}")
         if not new.ready:
             yield from _until(lambda: _has_left(new), "its new runner is ending")
             cause = new.failure or "its load was ended, for an operator or for other work"
             raise _Failed(f"{cause.rstrip('.')}. {outcome}")
-        for each in filter(None, (self._residents.promote(new), old)):
-            self._calls.retire(each, _REPLACED)
         return new
 
     def _end(self, old: Resident) -> Steps[None]:

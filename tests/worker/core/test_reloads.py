@@ -69,6 +69,50 @@ def test_if_the_new_weights_fail_the_old_ones_stay(card, in_ram, fault, cause):
     bench.stop()
 
 
+def only_in_ram(**options):
+    """`b` has taken the card, and has a backlog that outlasts the reload."""
+    bench, worker = loaded([16], in_ram=True, **options)
+    finish(bench, bench.send("batch.b"))
+    assert names(worker) == ["b"]
+    return bench, worker, [bench.send("batch.b", 1) for _ in range(200)]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": False}, {"max_copies": 1}])
+def test_a_model_that_is_only_in_ram_is_tried_on_a_busy_device(options):
+    bench, worker, backlog = only_in_ram(**options)
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: reload.state != "running")
+    assert (reload.state, backlog[-1].outcome) == ("done", "")
+    finish(bench, job := bench.send("batch.a"), *backlog)
+    assert (job.weights, {(each.outcome, len(each.runs)) for each in backlog}) == ({"a": 1}, {("SUCCESS", 1)})
+    bench.stop()
+
+
+@pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
+def test_weights_that_are_only_in_ram_stay_if_the_new_ones_fail_on_a_device(fault):
+    bench, worker, _ = only_in_ram()
+    bench.load_faults["a"] = [fault]
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: reload.state != "running")
+    assert (reload.state, "The old weights stay in RAM" in reload.detail) == ("failed", True)
+    finish(bench, job := bench.send("realtime.a"))
+    assert (job.outcome, job.weights) == ("SUCCESS", {"a": 0})
+
+
+@pytest.mark.parametrize("command", [("drain",), ("unload", "a"), ("pin", "b")])
+def test_a_reload_stops_waiting_for_room_when_there_is_nothing_left_to_try(command):
+    bench, worker = loaded([16], in_ram=True)
+    long = bench.send("batch.b", 500)
+    bench.run(lambda: long.runs)
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: "waits for room" in reload.detail)
+    bench.steer(worker, *command)
+    bench.run(lambda: reload.state == "done")
+    assert long.outcome == ""
+    finish(bench, long)
+    bench.stop()
+
+
 def test_an_idle_model_makes_room_for_the_second_copy():
     bench, worker = loaded([24])
     finish(bench, bench.send("batch.b"))
