@@ -22,6 +22,7 @@ from ..units import format_size
 from .choices import CHOICES, EACH, choose, declared_for, own_queue, with_inherited
 from .later_steps import with_routes
 from .plugin import plainly, plugin_for
+from .step_options import for_ordinary_task
 from .task import GpuTask
 lazy from ..broker import for_sending
 
@@ -84,6 +85,7 @@ class Router(routes.Router):
             name = args[0]  # for task_routes
         if not task and task_type is not None:
             self._refuse_stock_map(name, task_type)
+            options = for_ordinary_task(task_type, options)
         if inherited := options.get(headers.INHERITED):
             own, options = options, with_inherited(self.app, task, options)
             if task_type is None:  # if it is a GPU task, the worker that gets it forwards it by this header

@@ -60,11 +60,15 @@ def hand_down(whole: Any) -> list[str]:
 
 def in_place_of(task: Any, replacement: Any) -> Any:
     """A copy whose steps carry the choices of the running `task`, as if they followed it in a chain."""
-    request = task.request
+    request, declared = task.request, options_of(task)
+    if declared:
+        chosen = {name: request.get(header) for name, header in CHOICES.items()}
+    else:
+        chosen = _passed_on({headers.INHERITED: (request.headers or {}).get(headers.INHERITED)})
     ours = {
         name: {"value": value, "by": request.id}
-        for name, header in CHOICES.items()
-        if (value := request.get(header)) is not None and not (name == "model" and task.gpu.bare)
+        for name, value in chosen.items()
+        if value is not None and not (name == "model" and declared and declared.bare)
     }
 
     def mark(step: Any) -> None:
@@ -73,7 +77,22 @@ def in_place_of(task: Any, replacement: Any) -> Any:
             inherited["model"] = {**ours["model"], "tasks": [task.name, step.task]}
         step.options[headers.INHERITED] = inherited | step.options.get(headers.INHERITED, {})
 
-    return changed_copy(replacement, task.app, mark)
+    return changed_copy(replacement, task.app, mark) if ours else replacement
+
+
+def for_ordinary_task(task: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Its lane and project travel in a header, in case it is replaced by GPU tasks."""
+    if options_of(task) or not (chosen := _passed_on(options)):
+        return options
+    inherited = {name: {"value": str(value), "by": ""} for name, value in chosen.items()}
+    return options | {"headers": {**(options.get("headers") or {}), headers.INHERITED: inherited}}
+
+
+def _passed_on(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Not the model, which is meant for the first GPU task that the canvas itself has."""
+    inherited = options.get(headers.INHERITED) or {}
+    values = {name: options.get(name) or inherited.get(name, {}).get("value") for name in ("lane", "project")}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _check(app: Any, options: dict[str, Any], names: list[str]) -> None:

@@ -21,7 +21,6 @@ from ..models.sets import Several, for_task
 from ..units import parse_duration
 from .choices import EACH, TaskOptions, choose, declared_for, with_inherited
 from .plugin import installed, plugin_for
-from .step_options import in_place_of
 from .streaming.writer import drive
 
 if TYPE_CHECKING:
@@ -87,9 +86,6 @@ class GpuTask[**P, R](_Base[P, R]):
         again = super().signature_from_request(request, *args, **options)
         kept = {name: value for name in (headers.PROJECT, headers.ERRBACK) if (value := request.get(name))}
         return again.set(headers=kept | (again.options.get("headers") or {}))
-
-    def replace(self, sig: Any) -> Any:
-        return super().replace(in_place_of(self, sig))
 
     def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
         super().update_state(task_id, state, self.portable(meta), **kwargs)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from celery import canvas
+from celery import Task, canvas
 from celery.utils import functional
 
 _canvas: Any = canvas
@@ -48,6 +48,24 @@ def watch_options(
             "apply_async": sending,
         }.items():
             setattr(kind, name, wrap(getattr(kind, name)))
+
+
+def watch_tasks(
+    eager_options: Callable[[Any, dict[str, Any]], dict[str, Any]], in_place_of: Callable[[Any, Any], Any]
+) -> None:
+    """For every task class, since an ordinary task may be replaced by GPU tasks."""
+    task: Any = Task
+    stock_apply, stock_replace = task.apply, task.replace
+
+    @functools.wraps(stock_apply)
+    def apply(self: Any, /, *args: Any, **options: Any) -> Any:
+        return stock_apply(self, *args, **eager_options(self, options))
+
+    @functools.wraps(stock_replace)
+    def replace(self: Any, sig: Any) -> Any:
+        return stock_replace(self, in_place_of(self, sig))
+
+    task.apply, task.replace = apply, replace
 
 
 def replace_steps(whole: Any, change: Callable[[Any], None]) -> None:

@@ -10,7 +10,7 @@ PROJECT = "gpu_project"
 SENT_AT = "gpu_sent_at"
 BEGAN_AT = "gpu_began_at"  # for what a task sends: when the first task of that line was sent
 ERRBACK = "gpu_errback"  # its first two arguments stand for a request and an exception
-INHERITED = "gpu_inherited"  # from its chain, where the sender lacks the task's code; also a step's option
+INHERITED = "gpu_inherited"  # from its chain, if it is ordinary or its sender lacks it; also a step's option
 
 # An option of a later step: the headers that it should get, for a worker that lacks its task or model.
 ROUTE = "gpu_route"

@@ -68,6 +68,13 @@ def relay(before=()):
     return before
 
 
+@app.task(name="dispatch", bind=True)
+def dispatch(task, replacement, retries=0):
+    if task.request.retries < retries:
+        raise task.retry(countdown=0)
+    return task.replace(signature(replacement))
+
+
 @gpu_task(name="fail", model=large)
 def fail(model, *args):
     raise KeyError("lost", object)

@@ -111,6 +111,20 @@ def test_a_task_without_a_model_gives_none_to_its_replacement(setup, run):
     assert run(w.swap_bare.s(w.step.s()), lane="realtime") == ["net:base realtime None"]
 
 
+def test_an_ordinary_task_passes_its_lane_and_project_to_its_replacement(setup, run):
+    w, options = setup.tasks, {"lane": "interactive", "project": "acme"}
+    kept = "net:base interactive acme"
+    assert run(w.dispatch.s(w.step.s()), **options) == [kept]
+    assert run(w.dispatch.s(w.step.s(), retries=1), **options) == [kept]
+    assert run(w.dispatch.s(w.dispatch.si(w.step.s())) | w.step.s(), **options) == [kept, kept]
+    assert run(w.dispatch.s(w.step.s().set(lane="batch")), **options) == ["net:base batch acme"]
+    assert run(w.dispatch.s(w.step.s())) == ["net:base batch None"]
+    assert run(w.dispatch.s(w.step.s()) | w.step.s(), model="net:tuned") == [
+        "net:base batch None",
+        "net:tuned batch None",
+    ]
+
+
 def test_a_sender_without_the_tasks_code_chooses_for_the_whole_chain(setup):
     with celery_gpu.install(Celery("sender", set_as_current=False)) as sender:
         sender.tasks.clear()

@@ -94,7 +94,7 @@ def test_a_command_whose_app_lacks_the_plugin_is_left_as_it_is():
     code = """if True:
         import sys
         sys.argv += ["purge", "control", "flower"]
-        from celery import Celery, canvas
+        from celery import Celery, Task, canvas
         from celery.backends.base import Backend
         from celery.bin.celery import celery
         from celery.worker.control import Panel
@@ -103,7 +103,7 @@ def test_a_command_whose_app_lacks_the_plugin_is_left_as_it_is():
         def stock():
             places = [
                 celery.commands["purge"].callback, command.Flower, Panel.data["active_queues"],
-                canvas.group.apply_async, Backend._call_task_errbacks,
+                canvas.group.apply_async, Backend._call_task_errbacks, Task.replace,
             ]
             ours = ("celery_gpu" in getattr(each, "__code__", stock.__code__).co_filename for each in places)
             return [not (mine or hasattr(each, "func")) for mine, each in zip(ours, places)] + [
