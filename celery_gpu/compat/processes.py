@@ -1,4 +1,4 @@
-"""What the standard library has no hook for in a forked process: its exit handlers and its children."""
+"""What libraries have no hook for in a forked process: their caches, its exit handlers and its children."""
 
 import _posixsubprocess
 import atexit
@@ -11,11 +11,20 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import redis.utils
+from celery.utils import imports
+
 _finalize: Any = weakref.finalize
 _SPAWNERS = (
     (os, "fork"), (os, "forkpty"), (os, "posix_spawn"), (os, "posix_spawnp"),
     (_posixsubprocess, "fork_exec"), (subprocess, "_fork_exec"),
 )  # fmt: skip
+
+
+def read_package_metadata() -> None:
+    """Before a fork. Celery and redis-py cache these, which would take half of each runner's start."""
+    imports.load_extension_class_names("celery.result_backends")
+    redis.utils.get_lib_version()
 
 
 def forget_exit_handlers() -> None:

@@ -103,7 +103,7 @@ def _own_modules(of_tasks: frozenset[str], imported: int) -> frozenset[str]:
     packages = {name.partition(".")[0] for name in of_tasks}
     return frozenset(
         name
-        for name, file in module_files().items()
+        for name, file in module_files(list(sys.modules)).items()
         if (package := name.partition(".")[0]) not in _NOT_THE_APP
         and (package in packages or (file.startswith("/") and not _is_library(file)))
     )

@@ -19,27 +19,29 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ..compat.processes import forget_exit_handlers
+from ..compat.processes import forget_exit_handlers, read_package_metadata
 from . import process
 from .children import children
 from .imports import why_unsafe_to_fork
 
 MESSAGE = struct.Struct("Bqq")  # what, a runner's number, a value
-FORK, SIGNAL = 1, 2  # from the worker
+FORK, KILL = 1, 2  # from the worker
 READY, STARTED, EXITED = 3, 4, 5  # to it
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 _WARM = (
-    "celery.app.control", "celery.apps.worker", "celery.backends.redis", "celery.events.dispatcher",
-    "celery.fixups.django", "celery.loaders.app",
-    "celery_gpu.client.streaming.channel", "click", "kombu.transport.redis",
+    "celery.app.control", "celery.app.log", "celery.apps.worker", "celery.backends.redis",
+    "celery.events.dispatcher", "celery.fixups.django", "celery.loaders.app",
+    "celery_gpu.client.streaming.channel", "celery_gpu.devices.amd", "celery_gpu.devices.cpu",
+    "celery_gpu.devices.nvidia", "click", "kombu.transport.redis",
 )  # fmt: skip
 
 
 def serve(plan: dict[str, Any]) -> None:
     for name in _WARM:
         importlib.import_module(name)
+    read_package_metadata()
     for name in plan["required"]:
         importlib.import_module(name)
     for name in plan["optional"]:
@@ -84,11 +86,11 @@ class _Server:
                 data, fds, *_ = socket.recv_fds(self._control, MESSAGE.size, 3)
                 if not data:
                     return
-                what, number, value = MESSAGE.unpack(data)
+                what, number, _ = MESSAGE.unpack(data)
                 if what == FORK:
                     self._fork(number, fds)
                 elif pid := self._runners.get(number):
-                    os.kill(pid, value)
+                    _kill(pid)
 
     def _tell(self, what: int, number: int, value: int) -> None:
         self._control.sendall(MESSAGE.pack(what, number, value))

@@ -78,6 +78,8 @@ def _tend(orphans: Orphans, imported: ImportLog) -> None:
 
 def _live(channel: Channel, tickets: int, cleanup: ExitStack) -> None:
     boot: Boot = channel.receive()
+    if boot.server_known:
+        channel.imports.skip()
     os.environ.update(env_for(boot.devices))
     imports.reseed()
     try:

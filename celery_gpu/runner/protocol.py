@@ -39,6 +39,7 @@ class Boot:
     settings: Settings
     devices: tuple[Device, ...]  # that it is pinned to
     gpus: tuple[Device, ...]  # all of the worker's
+    server_known: bool = False  # another runner has told the worker what their fork server has imported
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..client.choices import options_of
@@ -21,11 +21,11 @@ class Redeclared(NamedTuple):
     what: str
 
 
-def module_files() -> dict[str, str]:
+def module_files(names: Iterable[str]) -> dict[str, str]:
     files = {}
-    for name, module in sys.modules.copy().items():
-        try:
-            file = object.__getattribute__(module, "__dict__").get("__file__")  # which wakes no lazy module
+    for name in names:
+        try:  # in this way, which wakes no lazy module
+            file = object.__getattribute__(sys.modules.get(name), "__dict__").get("__file__")
         except AttributeError:
             continue
         if isinstance(file, str):
@@ -41,14 +41,17 @@ class ImportLog:
     def __init__(self, send: Callable[[object], None]) -> None:
         self.loading_since = math.inf
         self._send, self._count = send, 0
-        self._told: dict[str, str] = {}
+        self._told: set[str] = set()
+
+    def skip(self) -> None:
+        """What has been imported so far is known to the worker."""
+        self._told = set(sys.modules)
 
     def tell(self) -> None:
         """What has been imported since the last call."""
         if self._count != (count := len(sys.modules)):
-            self._count, before = count, self._told
-            self._told = files = module_files()
-            if new := {name: file for name, file in files.items() if name not in before}:
+            self._count, before, self._told = count, self._told, set(sys.modules)
+            if new := module_files(self._told - before):
                 self._send(Imported(new, self.loading_since))
 
 

@@ -14,6 +14,7 @@ from ...core.lanes import Lanes
 from ...errors import BrokerUnavailable, ConfigurationError
 
 _TIMEOUTS = {"socket_timeout": 5.0, "socket_connect_timeout": 2.0, "socket_keepalive": True}
+_MOST_UNREAD = 64
 _FAULTS = (redis.RedisError, OSError)
 _WITH_PROJECTS = (
     "charge",
@@ -102,6 +103,7 @@ class Connection:
 
     def __init__(self, server: Server) -> None:
         self.server, self._connection, self._broken = server, server.new_connection(), False
+        self._unread = 0  # replies to `post`
         try:
             self._connection.connect()  # a first send would connect too, but without asking Sentinel where
         except _FAULTS as error:
@@ -110,6 +112,13 @@ class Connection:
     def call(self, *command: Any) -> Any:
         self.send(*command)
         return self.read()
+
+    def post(self, name: str, keys: list[str], *args: Any) -> None:
+        """Run a script without waiting for it. If it fails, the next read says so."""
+        if self._unread >= _MOST_UNREAD:
+            self.call("PING")
+        self.send("EVAL", script_source(name), len(keys), *keys, *args)
+        self._unread += 1
 
     def script(self, name: str, keys: list[str], *args: Any) -> Any:
         source, digest = _script(name, self.server.prefix)
@@ -140,6 +149,12 @@ class Connection:
             raise self._fail(error) from error
 
     def read(self, passing: type[Exception] | tuple[()] = ()) -> Any:
+        while self._unread:
+            self._unread -= 1
+            self._read(())
+        return self._read(passing)
+
+    def _read(self, passing: type[Exception] | tuple[()]) -> Any:
         try:
             return self._connection.read_response()
         except passing:

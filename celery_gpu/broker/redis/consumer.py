@@ -76,11 +76,7 @@ class RedisConsumer(Consumer):
         return self._watch.due_at()
 
     def changes(self) -> Changes:
-        changes = self._watch.changes()
-        changes.notices = {
-            name: notice for name, notice in changes.notices.items() if name[0] != self._worker
-        }
-        return changes
+        return self._watch.changes(self._worker)
 
     def claim(self, queue: str, limit: int, beside: Claim | None = None) -> tuple[list[Claim], int]:
         if self._endings:
@@ -192,7 +188,7 @@ class RedisConsumer(Consumer):
 
     def _post(self, topic: str) -> None:
         key = self._admin.key("notice", self._worker, topic)
-        self._link.script("post", [key], self._published[topic], int(self._settings.lease * 1000))
+        self._link.post("post", [key], self._published[topic], int(self._settings.lease * 1000))
 
     def register_load(self, model: str) -> bool:
         key = self._admin.key("loading", model)

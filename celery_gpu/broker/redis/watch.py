@@ -89,7 +89,8 @@ class Watch:
                 raise self._server.unavailable(TimeoutError("no answer to a ping"))
             self._listener.send("PING")
 
-    def changes(self) -> Changes:
+    def changes(self, own: str) -> Changes:
+        """Without the notices of the worker `own`."""
         now, was_stale = time.monotonic(), set(self.stale_queues)
         while self._listener and self._listener.has_input():
             self._unanswered = 0
@@ -116,7 +117,7 @@ class Watch:
             self.unpark_at = math.inf if float(seconds) < 0 else now + float(seconds)
         changes = Changes(
             guessed | (self._admin.depths(self.stale_queues) if self.stale_queues else {}),
-            self._admin.read_notices(list(self._stale_notices)),
+            self._admin.read_notices([name for name in self._stale_notices if name[0] != own]),
         )
         if changes.depths.get(self._emptied[0]):
             self._emptied = "", 0.0

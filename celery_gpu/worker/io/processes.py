@@ -12,12 +12,13 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from billiard.common import human_status
 
 from ...core.timers import Timer
-from ...runner.forkserver import EXITED, FORK, MESSAGE, READY, SIGNAL, STARTED
+from ...runner.forkserver import EXITED, FORK, KILL, MESSAGE, READY, STARTED
 from ...runner.protocol import TICKET, Boot, Call, Frames, frame
 from ...runner.release import Imported, Redeclared
 from .loop import Loop
@@ -42,6 +43,7 @@ class ForkServer:
         optional: Sequence[str] = (),
     ) -> None:
         self.ready = self.ended = False
+        self.known = False  # a runner has told what it has imported
         self.imports = frozenset((*required, *optional))
         self._loop, self._on_change = loop, on_change
         self._runners: dict[int, Runner] = {}
@@ -67,10 +69,10 @@ class ForkServer:
         with contextlib.suppress(ConnectionError):  # `_read` will find that the server has gone
             socket.send_fds(self._control, [MESSAGE.pack(FORK, runner.number, 0)], fds)
 
-    def signal(self, runner: Runner, number: int) -> None:
+    def kill(self, runner: Runner) -> None:
         if runner.number in self._runners:
             with contextlib.suppress(ConnectionError):
-                self._control.sendall(MESSAGE.pack(SIGNAL, runner.number, number))
+                self._control.sendall(MESSAGE.pack(KILL, runner.number, 0))
 
     def retire(self) -> None:
         """End once its last runner has."""
@@ -160,7 +162,7 @@ class Runner:
         os.close(crashes_in)
         self._ready: Callable[[int], None] = self._on_ready  # one object: the loop compares identity
         loop.watch(self._channel.fileno(), self._ready)
-        self.send(boot)
+        self.send(replace(boot, server_known=server.known))
 
     @property
     def exit_reason(self) -> str:
@@ -198,7 +200,7 @@ class Runner:
         self._deadline = self._loop.later(_CLEAN_UP_SECONDS, self.kill)
 
     def kill(self) -> None:
-        self.server.signal(self, signal.SIGKILL)
+        self.server.kill(self)
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -258,5 +260,6 @@ class Runner:
         if not data:
             self._loop.unwatch(self._channel.fileno())
         for message in self._frames.feed(data):
+            self.server.known |= isinstance(message, Imported)
             (self._on_notice if isinstance(message, Imported | Redeclared) else self.on_message)(message)
         return bool(data)

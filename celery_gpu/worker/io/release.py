@@ -71,7 +71,7 @@ class Release:
         for root in (*self.interpreter.path, os.curdir):
             with contextlib.suppress(OSError):  # the working directory may have been deleted
                 self._roots.add(self._real(root))
-        for module, file in sorted(module_files().items()):
+        for module, file in sorted(module_files(list(sys.modules)).items()):
             with contextlib.suppress(OSError):
                 if self._belongs(module, file):
                     root = _root_of(module, file) or os.path.dirname(file)
