@@ -31,6 +31,10 @@ class NothingToCancel(ConfigurationError):
     """No waiting task matches the filters of `cancel`."""
 
 
+class StillPinned(ConfigurationError):
+    """A model can't be unloaded while it is pinned."""
+
+
 class SizingError(ConfigurationError):
     """A model's files can't be found or read, so its memory can't be estimated."""
 

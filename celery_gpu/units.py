@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -106,6 +107,10 @@ def format_size(size: float) -> str:
         if abs(size) >= unit:
             return f"{round(size / unit, 1 if unit == GIB else 0):g} {name}"
     return f"{size:.0f} B"
+
+
+def format_some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def format_duration(seconds: float) -> str:

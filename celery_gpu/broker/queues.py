@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from ..core.lanes import Lanes, queue_name
 from ..models.registry import known_names
+from ..units import format_some
 from . import aside, notices
 from .base import Admin
 from .notices import Profile
@@ -100,7 +101,7 @@ def unserved(queues: Sequence[QueueStatus]) -> list[str]:
     for lane, is_drained in dict.fromkeys((queue["lane"], bool(queue["drained"])) for queue in stranded):
         own = [queue for queue in stranded if (queue["lane"], bool(queue["drained"])) == (lane, is_drained)]
         own.sort(key=lambda queue: -queue["depth"])
-        count, names = sum(queue["depth"] for queue in own), _some([queue["name"] for queue in own], 5)
+        count, names = sum(queue["depth"] for queue in own), format_some([queue["name"] for queue in own], 5)
         start = f"Start one with -Q {lane} that has the model and the memory for it."
         lines.append(
             f"The lane {lane} has {count} task{'s' * (count != 1)} and no worker for {names}. "
@@ -113,9 +114,7 @@ def resume_advice(queues: Sequence[QueueStatus]) -> str:
     """Empty unless a drain is what keeps workers from these queues."""
     names = sorted({name for queue in queues for name in queue["drained"]})
     return (
-        f"A drain keeps {_some(names, 3)} from this work, and `celery gpu resume` ends it." if names else ""
+        f"A drain keeps {format_some(names, 3)} from this work, and `celery gpu resume` ends it."
+        if names
+        else ""
     )
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -11,6 +11,7 @@ import click
 
 from ..broker.queues import read_profiles
 from ..core.device_names import named
+from ..errors import StillPinned
 from ..models.registry import as_typed
 from ..monitoring.snapshot import WorkerStatus, ask
 from ..monitoring.steering import SILENT, Answer, choose, steer
@@ -144,8 +145,7 @@ def _steer(
     answers = steer(output.current_plugin().app, command, hostnames, timeout, **arguments)
     if goal:
         _await(goal, answers, before, timeout, "it is still done")
-    errors = [each["error"] for each in answers.values() if "error" in each]
-    still_loaded = command == "unload" and any("is pinned" in each for each in errors)
+    still_loaded = any(each.get("type") == StillPinned.__name__ for each in answers.values())
     _report(answers, as_json, all_must=bool(destination or not arguments or still_loaded))
 
 

@@ -4,14 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..units import MIB, format_size
+from ..units import MIB, format_size, format_some
 from .records import Entry, WaiterRecord
 from .usage import Usage
 
 _ALIKE = 0.8  # a model that is split evenly is held to its fullest card
 _QUIET_MEMORY = 256 * MIB
 _QUIET_UTILIZATION = 10
-_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,14 @@ class Candidate:
         usage, parts = self.usage, []
         if usage.entries:
             entries = sorted(usage.entries, key=lambda entry: -entry.size)
-            parts.append(f"reserved by {_some([_holder(entry) for entry in entries])}")
+            parts.append(f"reserved by {format_some([_holder(entry) for entry in entries])}")
         if foreign := usage.foreign:
             unsure = " or the driver doesn't say whose it is" if usage.doubt else ""
             parts.append(f"{format_size(foreign)} is used by other processes{unsure}")
         if ahead := usage.ahead_of(self.place):
-            parts.append(f"ahead in line: {_some([f'{each.label} ({_amount(each)})' for each in ahead])}")
+            parts.append(
+                f"ahead in line: {format_some([f'{each.label} ({_amount(each)})' for each in ahead])}"
+            )
         if self.objection:
             parts.append(self.objection)
         if not usage.can_satisfy(self.place):
@@ -134,7 +135,3 @@ def _amount(item: Entry | WaiterRecord) -> str:
 def _holder(entry: Entry) -> str:
     state = ", pinned" if entry.pinned else ", leaves when idle" if entry.evictable else ""
     return f"{entry.label} ({_amount(entry)}{f', pid {entry.pid}' if entry.pid else ''}{state})"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

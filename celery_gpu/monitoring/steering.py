@@ -9,7 +9,7 @@ from ..broker.notices import node_name
 from ..errors import ConfigurationError, suggest
 from .snapshot import ask
 
-type Answer = dict[str, str]  # {"ok": what it did}, or {"error": why not}
+type Answer = dict[str, str]  # {"ok": what it did}, or {"error": why not}, perhaps with its "type"
 
 SILENT = "It has not answered. If it is only busy, as under -P solo, it will still do this."
 

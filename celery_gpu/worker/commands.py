@@ -36,7 +36,7 @@ def _on_gpu_thread(panel: Any, action: Callable[[Core], Any], late: str = "") ->
     try:
         return engine.ask(action).result(_ANSWER_WITHIN)
     except GpuError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "type": type(error).__name__}
     except TimeoutError:
         return {"ok": late} if late else {"error": "Its GPU thread is busy."}
 

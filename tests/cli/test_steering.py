@@ -5,7 +5,7 @@ from celery_gpu.units import GIB
 
 from ..apps.journal import flag, notes
 from ..support import get, started
-from .support import APP, gpu, gpu_json, resident, steer, why, worker_status
+from .support import APP, LANES, gpu, gpu_json, resident, steer, why, worker_status
 
 
 def test_a_model_is_loaded_and_unloaded_by_its_name_as_typed(setup):
@@ -35,6 +35,16 @@ def test_an_unload_lets_the_running_task_finish(setup):
     assert get(result) == "go"
     wait_until(lambda: not resident(setup))
     assert len(notes("run", word="go")) == 1
+
+
+def test_an_unload_fails_if_any_worker_has_the_model_pinned(setup):
+    other = setup.start_worker(*LANES)
+    try:
+        steer("pin", "tiny", "--wait", "-d", "worker1")
+        said = steer("unload", "tiny", status=1)
+        assert ("Unpin it first" in said, "tiny is not loaded" in said) == (True, True)
+    finally:
+        other.stop()
 
 
 def test_a_pinned_model_stays_until_it_is_unpinned(setup):

@@ -335,7 +335,7 @@ class AmqpConsumer(Consumer):
             helds = self._live(claims)
             for held in helds:  # one that is on record as started gets a copy, with a key of its own
                 held.started &= held.tag is not None
-                (held.raw.properties.get("application_headers") or {}).pop(headers.STARTED, None)
+                messages.headers_of(held.raw).pop(headers.STARTED, None)
             if marks is None:
                 self._claims.put_back(helds)
                 return

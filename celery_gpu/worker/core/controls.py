@@ -1,7 +1,7 @@
 """What an operator can tell a running worker. Each says what it did."""
 
 from ...core.device_names import named
-from ...errors import ConfigurationError
+from ...errors import ConfigurationError, StillPinned
 from ...scheduling import Scheduler
 from ...units import format_size, parse_budget
 from .availability import Availability
@@ -60,7 +60,7 @@ class Controls:
         for each in (*variants, *(it for held in residents for it in (held.entry, *held.entry.parts))):
             if each.wants_pin:
                 shared = "" if each in variants else f", and shares a runner with {entry.name}"
-                raise ConfigurationError(f"{each.name} is pinned{shared}. Unpin it first.")
+                raise StillPinned(f"{each.name} is pinned{shared}. Unpin it first.")
         had_copy = any(part in self._ram.copies for each in variants for part in each.parts)
         for each in variants:
             self._catalog.change(each, asked_for=False, preload=False)

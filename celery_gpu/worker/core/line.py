@@ -18,7 +18,7 @@ from .loads import Loads
 from .outbox import Outbox
 from .peers import Peers
 from .queues import Queues
-from .readings import Readings
+from .readings import Readings, pause_after
 from .resident import Share
 from .residents import Residents
 
@@ -34,6 +34,8 @@ _LEAST_TO_MEASURE = 1 << 30
 class Waiting:
     entry: ModelEntry
     purpose: Purpose
+    since: float
+    due_at: float = 0.0  # when to ask again, if nothing changes here
     key: QueueKey | None = None
     place: WaiterRecord | None = None  # which it keeps while its terms or its candidates change
     reason: str = ""  # empty while no device would take it
@@ -54,26 +56,29 @@ class Line:
         self._availability, self._fallback, self._loads = availability, fallback, loads
         self._scheduler = scheduler
         self._seen: object = None
+        self._fills = 0
 
     def poll(self) -> None:
         queues, catalog = self._queues, self._catalog
-        seen = (self._residents.version, queues.fills, queues.version, catalog.changes)
-        if seen == self._seen and self._out.now < self.due_at:
+        now, seen = self._out.now, (self._residents.version, queues.version, catalog.changes)
+        changed = seen != self._seen
+        if not changed and queues.fills == self._fills and now < self.due_at:
             return
-        self._seen = seen
+        self._seen, self._fills = seen, queues.fills
         self._fallback.tell_scheduler()
         shared = self._is_shared()
-        keys = list(queues.depths) if shared else [key for name in catalog.in_line for key in queues.of(name)]
-        keys = sorted(filter(queues.available, keys), key=queues.urgency)
-        wanted = self._wanted(keys, shared)
-        watching = wanted or keys or (queues.depths and not self._alone)
-        self.due_at = self._out.now + _EVERY if watching else math.inf
+        keys = [key for name in catalog.in_line for key in queues.of(name) if queues.available(key)]
+        wanted = self._wanted(sorted(keys, key=queues.urgency), shared)
+        watching = wanted or keys or (queues.depths and (shared or not self._alone))
+        self.due_at = now + _EVERY if watching else math.inf
         for which in [each for each in self.waits if each not in wanted]:
             self._out.give(LeaveLine(self.waits.pop(which)))
         for which, key in wanted.items():
-            wait = self.waits.setdefault(which, Waiting(*which))
-            wait.key = key
-            if not wait.asking:
+            wait = self.waits.setdefault(which, Waiting(*which, now))
+            if changed or key != wait.key:
+                wait.key, wait.due_at = key, now
+            if not wait.asking and now >= wait.due_at:
+                wait.due_at = now + pause_after(now - wait.since)
                 self._ask(wait)
 
     def ask_for_trial(self, entry: ModelEntry, granted: Granted) -> None:
@@ -116,16 +121,23 @@ class Line:
     def _wanted(
         self, keys: list[QueueKey], shared: bool
     ) -> dict[tuple[ModelEntry, Purpose], QueueKey | None]:
-        catalog, wanted = self._catalog, dict[tuple[ModelEntry, Purpose], QueueKey | None]()
+        """`keys` are those of the models that the scheduler alone can't always load."""
+        catalog, queues = self._catalog, self._queues
+        wanted = dict[tuple[ModelEntry, Purpose], QueueKey | None]()
+        for key in sorted(queues.depths, key=queues.urgency) if shared else ():
+            if len(wanted) == _MOST_WAITS:
+                break
+            entry = catalog.of(key)
+            if entry and entry.takes_turns and queues.available(key) and self._needs_copy(entry, key):
+                wanted.setdefault((entry, "tasks"), key)
         for key in keys:
             if not (entry := catalog.of(key)):
                 continue
             on_cpu = any(each.fallback for each in self._residents.of(entry))
             if not on_cpu and self._fallback.is_due(entry, key):
                 wanted.setdefault((entry, "fallback"), key)
-            may_wait = not entry.takes_turns or (shared and len(wanted) < _MOST_WAITS)
-            if may_wait and (entry, "tasks") not in wanted and self._needs_copy(entry, key):
-                wanted[entry, "tasks"] = key
+            if not entry.takes_turns and self._needs_copy(entry, key):
+                wanted.setdefault((entry, "tasks"), key)
         for entry in list(catalog.asked_for):
             copies = [each for each in self._residents.holding(entry) if not each.fallback]
             if any(each.staying for each in copies):

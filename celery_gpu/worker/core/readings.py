@@ -12,10 +12,16 @@ from .outbox import Outbox
 from .resident import Resident
 from .residents import Residents
 
-_FRESH = 0.05  # how old a reading may be when a load is planned on it, and the pace while someone waits
+_FRESH = 0.05  # how old a reading may be when a load is planned on it
+_LONGEST_PAUSE = 0.5
 _MEASURING = 0.025
 _ONE_PROCESS = "which is in EXCLUSIVE_PROCESS mode and holds one runner"
 _NO_RAM = "whose host has no RAM for another runner"
+
+
+def pause_after(waited: float) -> float:
+    """Between looks at the ledger for a waiter's sake. A long wait need not be watched so closely."""
+    return min(max(_FRESH, waited / 20), _LONGEST_PAUSE)
 
 
 class Readings:
@@ -88,7 +94,10 @@ class Readings:
         measuring = any(each.exclusive and (each.entry.measuring or each.entry.unknown) for each in residents)
         if (measuring or (residents and device.usage.waiters)) and device not in self._watched:
             self._watched.add(device)
-            self._out.later(_MEASURING if measuring else _FRESH, lambda: self._read_again(device))
+            waited = min((device.usage.at - place.since for place in device.usage.waiters), default=0.0)
+            self._out.later(
+                _MEASURING if measuring else pause_after(waited), lambda: self._read_again(device)
+            )
 
     def _read_again(self, device: DeviceState) -> None:
         self._watched.remove(device)

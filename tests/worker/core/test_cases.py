@@ -14,7 +14,7 @@ from celery_gpu.scheduling import QueueKey
 from celery_gpu.units import GIB
 from celery_gpu.worker.core import events
 from celery_gpu.worker.core.entry import Found
-from celery_gpu.worker.core.instructions import GiveUp, Release, Tell
+from celery_gpu.worker.core.instructions import GiveUp, Release, Tell, Wait
 from celery_gpu.worker.telemetry.forecast import Forecast
 
 from .bench import Bench, Job
@@ -309,3 +309,15 @@ def test_a_lost_lease_spares_a_task_that_was_claimed_since():
     worker.report(events.Connected())
     finish(bench, job)
     assert len(job.runs) == 1
+
+
+def test_a_long_wait_in_the_ledgers_line_is_watched_less_closely_but_ends_promptly():
+    bench, worker = one_worker(10, a={"gib": 8}, b={"gib": 8})
+    long = bench.send("batch.a", 100)
+    bench.run(lambda: long.runs)
+    bench.steer(worker, "load", "b")
+    asked, ask = [], worker.driver.handlers[Wait]
+    worker.driver.handlers[Wait] = lambda it: asked.append(bench.clock.now) or ask(it)
+    bench.run(lambda: any(each.name == "b" for each in worker.core.residents))
+    assert len(asked) < 300
+    assert bench.clock.now - long.ended < 0.1
