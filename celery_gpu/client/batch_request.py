@@ -1,5 +1,6 @@
 """`self.request` in a batch of several items: it shows only what holds for all of them."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from celery.app.task import Context
 
 _MISSING: Any = object()
 # These take the running task's id as the parent of a new task.
-_SENDERS = frozenset({Celery.send_task.__code__, Task.apply.__code__, Task.add_trail.__code__})
+_SENDERS = frozenset(inspect.unwrap(each).__code__ for each in (Celery.send_task, Task.apply, Task.add_trail))
 _LOGGING = logging.Logger.handle.__code__
 
 

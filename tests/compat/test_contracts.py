@@ -247,7 +247,7 @@ def test_errbacks_and_canvases_go_through_the_methods_that_are_patched(app, divi
     assert type(group(each for each in [step]).tasks).__name__ == "_regen"
     assert "_protected" in inspect.getsource(trace._install_stack_protection)
     for sender in (Celery.send_task, app.Task.apply, app.Task.add_trail):
-        assert "request" in sender.__code__.co_names
+        assert "request" in inspect.unwrap(sender).__code__.co_names
 
 
 def test_a_process_is_set_up_as_a_pool_child_is(app, divide):
