@@ -102,11 +102,13 @@ def test_an_expired_task_is_revoked_and_loads_nothing(lab):
 
 
 def test_a_rate_limit_spaces_its_own_tasks_only(lab):
+    get(lab.do.delay())  # so that no load counts as spacing
+    sent = time.time()
     slow = [lab.limited.delay(f"limited {n}") for n in range(8)]
     get(lab.do.delay("passing"))
     all_of(slow)
     times = sorted(started(f"limited {n}")["at"] for n in range(8))
-    assert times[-1] - times[0] >= 7 * 0.2 - 0.1
+    assert times[-1] - sent >= 7 * 0.2
     assert started("passing")["at"] < times[-1]
 
 
@@ -115,6 +117,7 @@ def test_a_revoked_task_never_starts(setup, lab):
     started("wait:revoke")
     doomed = lab.do.delay("revoked")
     doomed.revoke(wait=True, timeout=1)
+    wait_until(lambda: doomed.state == "REVOKED")  # the worker may hear of it after that timeout
     flag("revoke").touch()
     all_of([blocker, lab.do.delay("after")])
     assert doomed.state == "REVOKED"
@@ -208,13 +211,13 @@ def test_events_can_be_switched_on_while_running(setup, lab):
 
 def test_inspect_answers_during_a_task_and_a_load(setup, lab):
     flag("slow-early").touch()
-    running = lab.do.delay("wait:inspect")
-    started("wait:inspect")
-    get(
-        lab.do.apply_async(model="a", lane="realtime")
-    )  # with a run time known, the next load claims its task
+    # Beside a running task, whether a load claims its message depends on how long earlier tasks took.
+    get(lab.do.delay())
+    wait_until(lambda: {each["state"] for each in residents(setup).values()} == {"idle"})
     loading = lab.do.apply_async(model="early", lane="realtime")
     wait_until(lambda: notes("loading", model="early"))
+    running = lab.do.delay("wait:inspect")
+    started("wait:inspect")
     name = setup.worker.hostname()
     inspect = setup.app.control.inspect([name], timeout=30)
     assert inspect.ping() == {name: {"ok": "pong"}}

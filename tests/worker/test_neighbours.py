@@ -91,7 +91,7 @@ def test_a_task_that_is_revoked_while_a_handler_receives_it_does_not_run(setup):
     before = len(notes("slow", what="task_received"))
     result = setup.tasks.handled.delay("task_received")
     wait_until(lambda: len(notes("slow", what="task_received")) > before)
-    setup.app.control.revoke(result.id, reply=True, limit=1)
+    setup.app.control.revoke(result.id, reply=True, limit=1, timeout=30)
     flag("task_received").touch()
     wait_until(lambda: f"Discarding revoked task: handled[{result.id}]" in setup.worker.log)
     assert f"handled[{result.id}] succeeded" not in setup.worker.log

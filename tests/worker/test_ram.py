@@ -1,5 +1,6 @@
 """Copies in RAM, reused runners, and adapters that share a base."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
 from ..support import LANES, Together, get, is_alive, residents
+from .asking import worker_status
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,7 @@ def use(setup, model, action=""):
 
 
 def ram(setup):
-    return celery_gpu.status(setup.app, 10)["workers"][0]["ram"]
+    return worker_status(setup.app)["ram"]
 
 
 def kept(setup):
@@ -99,7 +101,7 @@ def test_a_slow_read_holds_no_memory_and_no_other_model(setup):
     slow = setup.tasks.use.apply_async(model="slow", lane="realtime")
     wait_until(lambda: notes("reading"))
     assert [use(setup, name)["name"] for name in ("a", "plain", "b")] == ["a", "plain", "b"]
-    assert "being read into RAM" in str(celery_gpu.why(setup.app, slow.id))
+    wait_until(lambda: "being read into RAM" in str(celery_gpu.why(setup.app, slow.id)))
     flag("read").touch()
     assert get(slow)["name"] == "slow"
 
@@ -181,9 +183,11 @@ def test_a_slip_in_the_declaration_is_named(options, loader, message):
 @pytest.mark.slow
 def test_a_new_process_of_celerys_pool_keeps_no_copy_alive(launch):
     def copies(process):
-        return sum(
-            "memfd:celery_gpu" in os.readlink(each) for each in Path(f"/proc/{process.pid}/fd").iterdir()
-        )
+        count = 0
+        for each in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+                count += "memfd:celery_gpu" in os.readlink(each)
+        return count
 
     setup = launch("kept", *LANES)
     use(setup, "a")

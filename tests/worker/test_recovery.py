@@ -158,7 +158,7 @@ def test_three_faults_in_a_row_rest_a_device_until_a_probe_works(setup):
     assert get(setup.tasks.do.delay("probe")) == "small/probe"
     assert started("probe")["at"] - started("spoil:2")["at"] >= 1
     assert "GPU 0 rests for 1 s" in setup.worker.log
-    assert devices(setup)[0]["breaker"] == "closed"
+    wait_until(lambda: [device["breaker"] for device in devices(setup)] == ["closed"])
 
 
 def test_a_breaker_backs_off_up_to_a_minute():

@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import time
 
 import pytest
 from celery import Celery
@@ -12,7 +11,8 @@ import celery_gpu
 from celery_gpu.testing import wait_until
 from celery_gpu.worker.io.release import Release
 
-from ..support import LANES, get
+from ..support import LANES, get, is_alive
+from .asking import worker_status
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +21,14 @@ import os, sys
 {path}
 import celery_gpu
 from celery import Celery
+from celery.worker.control import inspect_command
 
 app = celery_gpu.install(Celery("shop", include=["shop_tasks"]))
 app.conf.worker_pool_restarts = True
+
+@inspect_command()
+def watched(panel):
+    return [os.path.basename(each) for each in list(panel.consumer.controller.gpu._release._release.files)]
 """
 TASKS = """
 {top}
@@ -94,11 +99,19 @@ class Shop:
 
     @property
     def status(self):
-        return celery_gpu.status(self.app, 10)["workers"][0]
+        return worker_status(self.app)
+
+    @property
+    def watched(self):
+        """The names of the files that the worker has read, so that it would notice a change."""
+        [reply] = self.app.control.broadcast("watched", reply=True, limit=1, timeout=30)
+        return set(reply[self.worker.name])
 
     def restart_pool(self, **arguments):
+        runners = [model["pid"] for model in self.status["devices"][0]["models"] if model["pid"]]
         [reply] = self.app.control.broadcast("pool_restart", arguments, reply=True, limit=1, timeout=30)
         assert reply == {self.worker.name: {"ok": "reload started"}}
+        wait_until(lambda: not any(map(is_alive, runners)))  # the reply waits for a second at most
 
     def assert_outdated(self, cause, *waiting):
         assert cause in wait_until(lambda: self.status["outdated"])
@@ -111,7 +124,7 @@ class Shop:
 def shop(launch, tmp_path):
     shop = Shop(launch, tmp_path)
     assert get(shop.send()) == OLD
-    time.sleep(0.5)  # for the worker to read what the loader imported
+    wait_until(lambda: shop.watched >= {"shop_loader.py", "nets.py"})  # what the loader imported
     return shop
 
 

@@ -15,6 +15,7 @@ from celery_gpu.testing import wait_until
 from ..apps.journal import flag, notes
 from ..harness import missing
 from ..support import LANES, all_of, get, residents
+from .asking import worker_status
 
 _versions = itertools.count()
 
@@ -25,7 +26,7 @@ def setup(module_launch):
 
 
 def reloads(setup):
-    return celery_gpu.status(setup.app, 10)["workers"][0]["reloads"]
+    return worker_status(setup.app)["reloads"]
 
 
 def reload(setup, model):

@@ -176,7 +176,10 @@ def test_a_task_that_has_waited_long_enough_falls_back_to_the_cpu(launch):
         get(send(setup, "roomy", word))
         assert started(word)["at"] >= sent + 1
     flag("go").touch()
-    all_of([blocker, send(setup, "roomy", "fourth")])
+    get(blocker)
+    # Until its runner reports, the GPU counts as busy, and a second of that is a reason to fall back.
+    wait_until(lambda: residents(setup).get("big", {}).get("state") == "idle")
+    get(send(setup, "roomy", "fourth"))
     devices = [started(word)["device"] for word in ("first", "second", "third", "fourth")]
     assert devices == ["GPU 0", "CPU", "CPU", "GPU 0"]
 

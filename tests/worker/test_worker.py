@@ -103,6 +103,7 @@ def test_a_warm_shutdown_finishes_running_tasks_and_gives_back_the_rest(launch):
     wait_until(lambda: notes("loading", model="a"))
     processes = setup.worker.descendants()
     setup.worker.signal(signal.SIGTERM)
+    setup.worker.wait_for_log("Evicting a from GPU 0: the worker is stopping")
     wait_until(lambda: depth(setup, "batch.a") == 1)
     flag("go").touch(), flag("load-a").touch()
     assert setup.worker.wait() == 0
