@@ -138,7 +138,7 @@ def test_a_dead_letter_is_listed_revived_without_marks_or_discarded(setup):
 
 
 def test_dead_letters_go_when_their_time_is_up(start):
-    setup = start(workers=0, env={"CELERY_GPU_DEAD_LETTER_TTL": "1s"})
+    setup = start(workers=0, env={"CELERY_GPU_DEAD_LETTER_TTL": "5s"})  # it must be seen before then
     send(setup, "a")
     hand = setup.hand()
     (claim,) = hand.claim(1)

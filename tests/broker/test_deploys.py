@@ -158,13 +158,14 @@ def test_workers_with_one_node_name_are_each_shown_and_steered(start):
     def workers():
         return {each["queues"][0]: each for each in celery_gpu.status(setup.app, 10)["workers"]}
 
+    wait_until(lambda: len(workers()) == 2)  # "ready" waits only a second for a worker's notice
     names = {lane: each["hostname"] for lane, each in workers().items() if each["answering"]}
     assert [name.partition("#")[0] for name in set(names.values())] == ["same@test"] * 2
     result = setup.tasks.do.apply_async(["wait:go"], lane="realtime")
     wait_until(lambda: runs("wait:go"))
     assert celery_gpu.why(setup.app, result.id, 10)["worker"] == names["realtime"]
     flag("go").touch()
-    assert setup.celery("gpu", "drain", "-d", names["batch"]).returncode == 0
+    assert setup.celery("gpu", "drain", "-d", names["batch"], "-t", "20").returncode == 0
     assert {lane: each["drained"] for lane, each in workers().items()} == {"batch": True, "realtime": False}
-    done = setup.celery("gpu", "drain", "-d", "same@test", "--wait", "--json")
+    done = setup.celery("gpu", "drain", "-d", "same@test", "--wait", "--json", "-t", "20")
     assert json.loads(done.stdout) == {name: {"ok": "drained"} for name in names.values()}

@@ -12,6 +12,7 @@ from celery_gpu.errors import LaneFull
 from celery_gpu.testing import wait_until
 
 from ..apps.journal import flag, notes
+from ..support import devices
 from .support import nothing_is_left, runs, waiting
 
 
@@ -49,8 +50,10 @@ def test_tasks_go_to_the_worker_that_has_their_model_and_status_shows_both(start
     wait_until(lambda: len(celery_gpu.status(setup.app, 0.3)["workers"]) == 2)
     for number in range(10):
         setup.tasks.do.apply_async([str(number)], model="ab"[number % 2]).get(timeout=30)
+        # The run's report follows its result, and until then its worker looks busy.
+        wait_until(lambda: all(each["state"] == "idle" for on in devices(setup) for each in on["models"]))
     assert sorted(entry["model"] for entry in notes("loaded")) == ["a", "b"]
-    workers = celery_gpu.status(setup.app, 1)["workers"]
+    workers = celery_gpu.status(setup.app, 20)["workers"]
     assert [worker["answering"] for worker in workers] == [True, True]
 
 

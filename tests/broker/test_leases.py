@@ -92,11 +92,13 @@ def test_a_task_that_acks_early_fails_once_when_its_worker_is_lost(start, number
 @slow
 def test_a_task_that_acks_early_still_runs_if_it_was_only_claimed(start):
     setup = start(workers=0, lease=2)
-    result = setup.tasks.once.delay("dawdle:2")  # in a handler, before its start
-    setup.start_worker().wait_for_log("received")
-    setup.worker.kill()
+    result = setup.tasks.once.delay("handler:go")  # in a handler, before its start
     setup.start_worker()
-    assert result.get(timeout=30) == "a/dawdle:2"
+    wait_until(lambda: notes("handler"))
+    setup.worker.kill()
+    flag("go").touch()
+    setup.start_worker()
+    assert result.get(timeout=30) == "a/handler:go"
 
 
 @slow

@@ -115,12 +115,21 @@ def broker_env(request):
     return {"CELERY_BROKER_URL": server.url}
 
 
+def snapshot_of_both(setup):
+    """Under a short lease, a worker that is held up for a moment is missing from one."""
+
+    def complete():
+        snapshot = take_snapshot(plugin_for(setup.app), 20)
+        return [each["answering"] for each in snapshot["workers"]] == [True, True] and snapshot
+
+    return wait_until(complete)
+
+
 @pytest.mark.slow
 def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch, broker_env, monkeypatch):
     setup = launch(APP, "-Q", "batch", workers=2, env={"CELERY_GPU_LEASE": "2", **broker_env})
     plugin = plugin_for(setup.app)
-    wait_until(lambda: len(celery_gpu.status(setup.app, 20)["workers"]) == 2)
-    snapshot = take_snapshot(plugin, 20)
+    snapshot = snapshot_of_both(setup)
     setup.workers[1].stop()
     setup.workers[0].kill()
     wait_until(lambda: not celery_gpu.status(setup.app, 0.05)["workers"])
@@ -137,8 +146,7 @@ def test_a_killed_worker_turns_stale_then_offline_and_a_stopped_one_goes(launch,
 @pytest.mark.slow
 def test_the_time_in_which_nobody_looked_is_not_taken_for_a_workers_silence(launch, broker_env):
     setup = launch(APP, "-Q", "batch", workers=2, env={"CELERY_GPU_LEASE": "1", **broker_env})
-    wait_until(lambda: len(celery_gpu.status(setup.app, 20)["workers"]) == 2)
-    before = take_snapshot(plugin_for(setup.app), 20)
+    before = snapshot_of_both(setup)
     for worker in before["workers"]:
         worker["last_heard"] -= 900
     for left, worker in zip((1, 0), setup.workers, strict=True):  # the second takes over the first's lease

@@ -10,11 +10,12 @@ from celery_gpu.units import GIB, MIB
 
 from ..apps.journal import flag, notes
 from ..support import all_of, dead_letters, get, started, store
-from .support import gpu, gpu_json, steer, why, worker_status
+from .support import gpu, gpu_json, resident, steer, why, worker_status
 
 
 def test_the_snapshot_shows_models_reservations_and_reasons(setup):
     get(setup.tasks.work.apply_async(kwargs={"seconds": 0.05}, model="left"))
+    wait_until(lambda: resident(setup)["left"]["state"] == "idle")  # the run's report follows its result
     setup.cards[0].set_utilization(37)
     with celery_gpu.reserve(vram="2GB", label="notebook"):
         setup.tasks.work.apply_async(model="most")
@@ -60,18 +61,29 @@ def test_why_gives_a_place_and_a_start_from_measured_times(setup):
     def send(model, count):
         return [setup.tasks.work.apply_async(kwargs={"seconds": 0.3}, model=model) for _ in range(count)]
 
+    def forecast(result):
+        """There is none while a task is overdue, and one claim can come between its depth and its place."""
+        found = why(setup, result)
+        return found["expected_start"] is not None and found["place"] == found["depth"] and found
+
+    def run_seconds():
+        [row] = gpu_json("models", "right", "-t", "20")
+        return row["run_seconds"].get("commands.work")
+
+    def measured():
+        """One late task can move the mean by more than the tolerance."""
+        before, found = run_seconds(), forecast(results[-1])
+        return before and found and run_seconds() == pytest.approx(before, rel=0.05) and (found, before)
+
     all_of(send("most", 1) + send("right", 1))
     results, blocked = send("right", 100), send("most", 1)
-    found = why(setup, results[-1])
-    [row] = gpu_json("models", "right", "-t", "20")
+    found, seconds = wait_until(measured)
     assert (found["state"], found["queue"], found["place"]) == ("queued", "batch.right", found["depth"])
-    assert found["expected_start"] == pytest.approx(
-        found["place"] * row["run_seconds"]["commands.work"], rel=0.2
-    )
+    assert found["expected_start"] == pytest.approx(found["place"] * seconds, rel=0.2)
     assert f"{found['place'] - 1} tasks are ahead of it in batch.right." in found["summary"]
     assert "on GPU 0" in found["workers"][0]["reason"]
     # It is first in its own queue, but its memory is held by a model with work to do.
-    assert why(setup, blocked[0])["expected_start"] > 15
+    assert wait_until(lambda: forecast(blocked[0]))["expected_start"] > 15
 
 
 def test_why_says_when_no_worker_can_ever_take_a_task(setup):

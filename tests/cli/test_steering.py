@@ -5,7 +5,7 @@ from celery_gpu.units import GIB
 
 from ..apps.journal import flag, notes
 from ..support import get, started
-from .support import APP, LANES, gpu, gpu_json, resident, steer, why, worker_status
+from .support import APP, LANES, gpu_json, resident, steer, why, worker_status
 
 
 def test_a_model_is_loaded_and_unloaded_by_its_name_as_typed(setup):
@@ -84,7 +84,7 @@ def test_waiting_for_a_load_that_fails_gives_its_error_as_text(setup):
     text = steer("load", "right", "--wait", status=1)
     assert "right failed to load" in text
     assert "[bold]<b>" in text
-    for shown in (text, gpu("status"), gpu("models")):
+    for shown in (text, steer("status"), steer("models")):
         assert "no weights" in shown
         assert "\x07" not in shown
     flag("broken-right").unlink()
@@ -100,9 +100,9 @@ def test_a_drain_finishes_tasks_frees_the_card_and_a_resume_brings_back_pins(set
     flag("go").touch()
     steer("drain", "--wait")
     assert (get(running), later.state, setup.cards[0].used) == ("go", "PENDING", 0)
-    assert "Drained" in gpu("status")
+    assert "Drained" in steer("status")
     assert why(setup, later)["workers"][0]["reason"] == "The worker is drained."
-    for text in (gpu("status"), why(setup, later)["summary"]):
+    for text in (steer("status"), why(setup, later)["summary"]):
         assert (
             "A drain keeps worker1@test from this work" in " ".join(text.split()) and "Start one" not in text
         )
@@ -129,9 +129,9 @@ def test_one_device_is_drained_while_the_other_works(launch):
     flag("go").touch()
     assert f"GPU {busy} is drained" in steer("drain", "--device", str(busy), "--wait")
     assert (get(running), setup.cards[busy].used, worker_status(setup)["drained"]) == ("go", 0, False)
-    assert gpu("status").count("Drained: it takes no tasks") == 1
+    assert steer("status").count("Drained: it takes no tasks") == 1
     assert f"GPU {busy} is taking work again" in steer("resume", "--device", str(busy))
-    assert "Drained" not in gpu("status")
+    assert "Drained" not in steer("status")
     assert (
         "is drained"
         in setup.celery("control", "gpu_drain", str(busy), "-d", "worker1@test", "-t", "20").stdout
@@ -140,7 +140,7 @@ def test_one_device_is_drained_while_the_other_works(launch):
         "it was not drained"
         not in setup.celery("control", "gpu_resume", "-d", "worker1@test", "-t", "20").stdout
     )
-    assert "Drained" not in gpu("status")
+    assert "Drained" not in steer("status")
 
 
 def test_a_lower_budget_evicts_and_a_higher_one_lets_tasks_start(setup):

@@ -201,9 +201,10 @@ def test_a_crash_shows_its_stack_and_is_counted_everywhere(setup):
     frame = 'workflows.py", line'
     assert setup.worker.log.count("Fatal Python error: Segmentation fault") == 3
     assert frame in setup.worker.log.partition("Fatal Python error")[2]
-    assert frame in next(each for each in dead_letters(setup, 1) if each.id == crashed.id).traceback
+    [letter] = wait_until(lambda: [each for each in dead_letters(setup, 1) if each.id == crashed.id])
+    assert frame in letter.traceback
 
-    shown = " ".join(setup.celery("gpu", "status").stdout.split())
+    shown = " ".join(setup.celery("gpu", "status", "-t", "20").stdout.split())
     assert "The runner of other has crashed 3 times, most recently" in shown
     snapshot = celery_gpu.status(setup.app, 10)
     assert snapshot["workers"][0]["counts"]["crashes"] == 3

@@ -268,7 +268,7 @@ def test_each_button_does_what_it_says(setup, steerable, page, expect):
     ram = page.get_by_label("Held in RAM")
     button(ram, "Unload").click()
     expect(ram).to_contain_text("No model is held in RAM")
-    assert "styled:plain" not in residents(setup)
+    wait_until(lambda: "styled:plain" not in residents(setup))
 
     page.agrees = False
     button(page, "Drain worker").click()

@@ -15,7 +15,7 @@ from celery_gpu.metrics import METRICS, PREFIX, collector
 from celery_gpu.worker.telemetry.metrics_server import parse_address
 
 from ..apps.journal import flag
-from ..support import all_of, get, started
+from ..support import all_of, dead_letters, get, started
 
 ROOT = Path(__file__).parents[2]
 GIB = 2**30
@@ -49,6 +49,7 @@ def setup(module_launch):
     for word, model in [("raise:private", "small"), ("use:20GB", "small"), ("hi", "big"), ("hi", "c")]:
         results.append(tasks.do.apply_async([word], model=model))
         get(results[-1], propagate=False)
+    dead_letters(setup, 2)  # a failure is stored before it is counted
     results.append(tasks.do.apply_async(["wait:gate"], model="a"))
     started("wait:gate")
     results += [tasks.do.apply_async(lane="realtime") for _ in range(3)]

@@ -114,6 +114,7 @@ def test_an_attached_server_is_freed_on_eviction_and_when_its_runner_or_worker_i
     get(send(setup, "compute", "python"))
     assert (comfy.held, setup.cards[0].out_of_memory_count) == (0, 0)
     draw()
+    wait_until(lambda: residents(setup)["comfy"]["state"] == "idle")  # or the task would run again
     os.kill(residents(setup)["comfy"]["pid"], signal.SIGKILL)
     wait_until(lambda: not comfy.held)
     draw()

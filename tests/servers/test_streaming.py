@@ -138,7 +138,7 @@ def test_a_retried_dead_letter_has_a_fresh_stream(setup, task):
         next(read(result))
     wait_until(lambda: result.id in setup.celery("gpu", "dead", "list", "--json").stdout)
     try:
-        for command in (["drain"], ["dead", "retry", result.id]):
+        for command in (["drain", "-t", "20"], ["dead", "retry", result.id]):
             assert setup.celery("gpu", *command).returncode == 0
         with pytest.raises(TimeoutError):
             next(iter(stream(result.id, timeout=0.3)))
