@@ -224,11 +224,16 @@ def ask(app: Any, command: str, hostnames: Sequence[str], timeout: float, **argu
         return {}
     let_bookkeeping_through()  # or a full Redis would refuse the queue for the answers
     errors: Any = (OperationalError, RedisError, *app.connection_for_write().connection_errors)
+    deadline = time.monotonic() + timeout
     try:
         replies = app.control.broadcast(command, arguments, destination=names, reply=True, timeout=timeout)
     except errors as error:
         raise BrokerUnavailable(f"The broker is unavailable: {str(error).rstrip('.')}.") from error
-    return {name: answer for reply in replies for name, answer in reply.items() if answer}
+    answers = {name: answer for reply in replies for name, answer in reply.items() if answer}
+    # A worker gives its GPU thread only a second, since its ordinary tasks wait meanwhile.
+    busy = [name for name, answer in answers.items() if answer.get("type") == TimeoutError.__name__]
+    left = deadline - time.monotonic()
+    return answers | ask(app, command, busy, left, **arguments) if left > 0 else answers
 
 
 def _read_workers(

@@ -38,7 +38,7 @@ def _on_gpu_thread(panel: Any, action: Callable[[Core], Any], late: str = "") ->
     except GpuError as error:
         return {"error": str(error), "type": type(error).__name__}
     except TimeoutError:
-        return {"ok": late} if late else {"error": "Its GPU thread is busy."}
+        return {"ok": late} if late else {"error": "Its GPU thread is busy.", "type": TimeoutError.__name__}
 
 
 def _steer(panel: Any, name: str, *args: object) -> Any:

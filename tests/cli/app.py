@@ -4,6 +4,7 @@ import os
 import time
 
 from celery import Celery
+from celery.worker.control import control_command
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
@@ -71,3 +72,10 @@ def say_all(model, texts: list[str]):
 def ordinary(gate):
     note("run", word=gate)
     wait_at(gate)
+
+
+@control_command()
+def hold_up_gpu_thread(panel):
+    """As a slow driver call does."""
+    panel.consumer.controller.gpu.ask(lambda core: time.sleep(2.5))
+    return "held up"

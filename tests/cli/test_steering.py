@@ -37,6 +37,11 @@ def test_an_unload_lets_the_running_task_finish(setup):
     assert len(notes("run", word="go")) == 1
 
 
+def test_status_waits_for_a_busy_gpu_thread_as_long_as_its_timeout_allows(setup):
+    assert setup.app.control.broadcast("hold_up_gpu_thread", reply=True, limit=1, timeout=20)
+    assert worker_status(setup)["answering"]
+
+
 def test_an_unload_fails_if_any_worker_has_the_model_pinned(setup):
     other = setup.start_worker(*LANES)
     try:

@@ -3,7 +3,7 @@ from celery_gpu.testing import wait_until
 
 
 def worker_status(app):
-    """Of the only worker. One whose GPU thread is held up for a second is listed with nothing in it."""
+    """Of the only worker. It may have yet to announce itself."""
 
     def answer():
         return next((each for each in celery_gpu.status(app, 10)["workers"] if each["answering"]), None)
