@@ -73,11 +73,15 @@ class Reloads:
 
     def _reload(self, entry: ModelEntry) -> Steps[str]:
         places: list[str] = []
+        in_ram: list[str] = []  # the variants that are renewed there, and are on no device
         for each in self._catalog.variants(entry):
             try:
+                before = len(places)
                 yield from self._renew(each, places)
+                in_ram += [each.name] * (len(places) == before and self._is_in_ram(each))
             except _Failed as error:
                 mixed = f" The new weights are in use on {', '.join(places)}." if places else ""
+                mixed += f" The new weights of {', '.join(in_ram)} are in RAM." if in_ram else ""
                 raise _Failed(f"{each.name} could not be reloaded: {error}{mixed}") from None
             finally:
                 for part in each.parts:
@@ -87,6 +91,8 @@ class Reloads:
         for caller in [each for each in self._residents if names & each.beside.keys()]:
             yield from self._end(caller)  # its tasks' direct calls have a copy of their own
             self._load_again(caller.entry, caller.entry.pin)
+        if in_ram and not places:
+            return f"{entry.name} is reloaded in RAM, and its new weights have been tried on a device"
         if not places:
             return f"{entry.name} is not loaded, and its next load will have the new weights"
         return f"{entry.name} is reloaded on {', '.join(dict.fromkeys(places))}"
@@ -128,26 +134,37 @@ class Reloads:
         while not granted:
             if (old := serving()) and (new := (yield from self._replace(old))):
                 return new
-            if not self._could_load_from_ram(entry):
+            if not self._is_in_ram(entry):
                 return None
+            if not self._could_fit(entry):
+                raise _Failed(
+                    "its new weights can't be tried, since pinned models, a drain or the budget leave it no "
+                    "device. The old weights stay in RAM, until `celery gpu unload` drops them."
+                )
             self._line.ask_for_trial(entry, lambda size, shares: granted.append((size, shares)))
             yield from _until(
-                lambda: granted or serving() or not self._could_load_from_ram(entry),
+                lambda: granted or serving() or not (self._is_in_ram(entry) and self._could_fit(entry)),
                 "it waits for room in which to try its new weights",
             )
             self._line.cancel_trial(entry)
         if self._queues.drained:
             self._release(granted[0][1])
         else:
-            tried = yield from self._try(entry, *granted[0], "The old weights stay in RAM.")
+            tried = yield from self._try(entry, *granted[0], functools.partial(self._left_in_ram, entry))
             self._evictions.evict(tried, "its new weights have been tried", for_good=True)
         return None
 
-    def _could_load_from_ram(self, entry: ModelEntry) -> bool:
+    def _is_in_ram(self, entry: ModelEntry) -> bool:
+        return not self._queues.drained and any(map(self._ram.of, entry.parts))
+
+    def _left_in_ram(self, entry: ModelEntry) -> str:
+        kept = all(map(self._ram.of, entry.parts))
+        return "The old weights stay in RAM." if kept else "The old weights are no longer in RAM."
+
+    def _could_fit(self, entry: ModelEntry) -> bool:
         devices = (each for each in self._catalog.devices_for(entry) if not each.drained)
         fitting = [each for each in devices if entry.size_on(each) <= each.budget - each.pinned]
-        usable = sum(each not in entry.refusals for each in fitting) >= entry.count
-        return usable and not self._queues.drained and any(map(self._ram.of, entry.parts))
+        return sum(each not in entry.refusals for each in fitting) >= entry.count
 
     def _replace(self, old: Resident) -> Steps[Resident | None]:
         """None if the old one has gone, and its memory has been taken before the new one could load."""
@@ -162,32 +179,37 @@ class Reloads:
             return None
         if shares:
             but = f", but not those of {', '.join(lost)}, evicted to make room" if lost else ""
-            return (yield from self._load(old, size, shares, f"The old weights stay{but}."))
+            return (yield from self._load(old, size, shares, lambda: f"The old weights stay{but}."))
         in_ram = all(self._ram.for_load(old))
+
+        def outcome() -> str:
+            return self._left_in_ram(entry) if in_ram else "There was no room to keep the old ones."
+
         self._catalog.change(entry, reloading=f"{_REPLACED}, with no room for two copies")
         try:
             yield from self._end(old)
             if not (shares := (yield from self._reserve(old, size))):
                 return None
-            outcome = "The old weights stay in RAM." if in_ram else "There was no room to keep the old ones."
             return (yield from self._load(old, size, shares, outcome))
         finally:
             self._catalog.change(entry, reloading="")
             self._load_again(entry, entry.pin)
 
-    def _load(self, old: Resident, size: int, shares: Shares, outcome: str) -> Steps[Resident]:
+    def _load(self, old: Resident, size: int, shares: Shares, outcome: Callable[[], str]) -> Steps[Resident]:
         new = yield from self._try(old.entry, size, shares, outcome)
         for each in filter(None, (self._residents.promote(new), old)):
             self._calls.retire(each, _REPLACED)
         return new
 
-    def _try(self, entry: ModelEntry, size: int, shares: Shares, outcome: str) -> Steps[Resident]:
+    def _try(
+        self, entry: ModelEntry, size: int, shares: Shares, outcome: Callable[[], str]
+    ) -> Steps[Resident]:
         new = self._loads.begin_trial(entry, size, shares)
         yield from _until(lambda: new.phase != "loading", f"its new weights are loading on {new.where}")
         if not new.ready:
             yield from _until(lambda: _has_left(new), "its new runner is ending")
             cause = new.failure or "its load was ended, for an operator or for other work"
-            raise _Failed(f"{cause.rstrip('.')}. {outcome}")
+            raise _Failed(f"{cause.rstrip('.')}. {outcome()}")
         return new
 
     def _end(self, old: Resident) -> Steps[None]:

@@ -99,7 +99,7 @@ def test_weights_that_are_only_in_ram_stay_if_the_new_ones_fail_on_a_device(faul
     assert (job.outcome, job.weights) == ("SUCCESS", {"a": 0})
 
 
-@pytest.mark.parametrize("command", [("drain",), ("unload", "a"), ("pin", "b")])
+@pytest.mark.parametrize("command", [("drain",), ("unload", "a")])
 def test_a_reload_stops_waiting_for_room_when_there_is_nothing_left_to_try(command):
     bench, worker = loaded([16], in_ram=True)
     long = bench.send("batch.b", 500)
@@ -111,6 +111,36 @@ def test_a_reload_stops_waiting_for_room_when_there_is_nothing_left_to_try(comma
     assert long.outcome == ""
     finish(bench, long)
     bench.stop()
+
+
+def test_a_reload_that_has_no_device_to_try_on_fails_and_keeps_the_old_weights():
+    bench, worker, _ = only_in_ram()
+    bench.steer(worker, "pin", "b")
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: reload.state != "running")
+    assert (reload.state, "can't be tried, since pinned models" in reload.detail) == ("failed", True)
+    bench.steer(worker, "unpin", "b")
+    finish(bench, job := bench.send("realtime.a"))
+    assert job.weights == {"a": 0}
+
+
+def test_a_trial_gets_its_turn_beside_endless_work_of_the_top_lane():
+    bench, worker = loaded([16], in_ram=True)
+    backlog = [bench.send("realtime.b", 1) for _ in range(200)]
+    bench.run(lambda: backlog[0].outcome)
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: reload.state != "running")
+    assert (reload.state, "is reloaded in RAM" in reload.detail, backlog[130].outcome) == ("done", True, "")
+
+
+def test_a_reload_says_when_an_operator_has_dropped_the_old_weights_during_its_trial():
+    bench, worker, _ = only_in_ram()
+    bench.load_faults["a"] = ["hang"]
+    reload = bench.reload(worker, "a")
+    bench.run(lambda: "are loading" in reload.detail)
+    bench.steer(worker, "unload", "a")
+    bench.run(lambda: reload.state == "failed")
+    assert reload.detail.endswith("The old weights are no longer in RAM.")
 
 
 def test_an_idle_model_makes_room_for_the_second_copy():
