@@ -17,7 +17,7 @@ from .errbacks import divert
 from .plugin import FLAGS, Plugin, installed, real_app
 from .purge import Control, purge_command
 from .routing import AMQP
-from .step_options import for_ordinary_task, for_sending, hand_down, has_choices, in_place_of
+from .step_options import for_ordinary_task, for_retry, for_sending, hand_down, has_choices, in_place_of
 lazy from ..compat.awaiting import outcome
 
 
@@ -50,7 +50,7 @@ def _extend_celery() -> None:
     register_types()
     app_classes.let_results_be_awaited(lambda result: outcome(result).__await__())
     canvas.watch_options(has_choices, hand_down, for_sending)
-    canvas.watch_tasks(for_ordinary_task, in_place_of)
+    canvas.watch_tasks(for_ordinary_task, for_retry, in_place_of)
     errbacks.offer_first(divert)
 
 

@@ -85,6 +85,7 @@ class Router(routes.Router):
             name = args[0]  # for task_routes
         if not task and task_type is not None:
             self._refuse_stock_map(name, task_type)
+        if not task and (task_type is not None or headers.INHERITED not in options):
             options = for_ordinary_task(task_type, options)
         if inherited := options.get(headers.INHERITED):
             own, options = options, with_inherited(self.app, task, options)

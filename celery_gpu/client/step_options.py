@@ -16,6 +16,7 @@ from ..models.registry import resolve_model
 from .choices import CHOICES, EACH, options_of
 from .plugin import installed
 
+_PASSED_ON = ("lane", "project")
 _OWNER = "gpu_canvas"  # tells what a canvas chose before from what one inside it chose
 
 
@@ -64,7 +65,7 @@ def in_place_of(task: Any, replacement: Any) -> Any:
     if declared:
         chosen = {name: request.get(header) for name, header in CHOICES.items()}
     else:
-        chosen = _passed_on({headers.INHERITED: (request.headers or {}).get(headers.INHERITED)})
+        chosen = _in_headers(request.headers)
     ours = {
         name: {"value": value, "by": request.id}
         for name, value in chosen.items()
@@ -84,15 +85,32 @@ def for_ordinary_task(task: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Its lane and project travel in a header, in case it is replaced by GPU tasks."""
     if options_of(task) or not (chosen := _passed_on(options)):
         return options
-    inherited = {name: {"value": str(value), "by": ""} for name, value in chosen.items()}
-    return options | {"headers": {**(options.get("headers") or {}), headers.INHERITED: inherited}}
+    return options | {"headers": {**(options.get("headers") or {}), headers.INHERITED: _as_inherited(chosen)}}
+
+
+def for_retry(task: Any, request: Any) -> dict[str, Any]:
+    """Options that keep an ordinary task's lane and project, whatever headers its retry is given."""
+    chosen = {} if options_of(task) else _in_headers(request.headers)
+    return {headers.INHERITED: _as_inherited(chosen)} if chosen else {}
+
+
+def _as_inherited(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: {"value": str(value), "by": ""} for name, value in chosen.items()}
 
 
 def _passed_on(options: Mapping[str, Any]) -> dict[str, Any]:
     """Not the model, which is meant for the first GPU task that the canvas itself has."""
     inherited = options.get(headers.INHERITED) or {}
-    values = {name: options.get(name) or inherited.get(name, {}).get("value") for name in ("lane", "project")}
-    return {name: value for name, value in values.items() if value is not None}
+    values = [(name, inherited.get(name, {}).get("value")) for name in _PASSED_ON]
+    values += [(name, options.get(name)) for name in _PASSED_ON]
+    return {name: value for name, value in values if value is not None}
+
+
+def _in_headers(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A sender that lacks an ordinary task's code may have taken it for a GPU task."""
+    given = given or {}
+    own = {name: given.get(CHOICES[name]) for name in _PASSED_ON}
+    return _passed_on(own | {headers.INHERITED: given.get(headers.INHERITED)})
 
 
 def _check(app: Any, options: dict[str, Any], names: list[str]) -> None:

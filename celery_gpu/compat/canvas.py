@@ -51,21 +51,28 @@ def watch_options(
 
 
 def watch_tasks(
-    eager_options: Callable[[Any, dict[str, Any]], dict[str, Any]], in_place_of: Callable[[Any, Any], Any]
+    eager_options: Callable[[Any, dict[str, Any]], dict[str, Any]],
+    retry_options: Callable[[Any, Any], dict[str, Any]],
+    in_place_of: Callable[[Any, Any], Any],
 ) -> None:
     """For every task class, since an ordinary task may be replaced by GPU tasks."""
     task: Any = Task
-    stock_apply, stock_replace = task.apply, task.replace
+    stock_apply, stock_again, stock_replace = task.apply, task.signature_from_request, task.replace
 
     @functools.wraps(stock_apply)
     def apply(self: Any, /, *args: Any, **options: Any) -> Any:
         return stock_apply(self, *args, **eager_options(self, options))
 
+    @functools.wraps(stock_again)
+    def signature_from_request(self: Any, request: Any = None, *args: Any, **options: Any) -> Any:
+        kept = retry_options(self, self.request if request is None else request)
+        return stock_again(self, request, *args, **options, **kept)
+
     @functools.wraps(stock_replace)
     def replace(self: Any, sig: Any) -> Any:
         return stock_replace(self, in_place_of(self, sig))
 
-    task.apply, task.replace = apply, replace
+    task.apply, task.signature_from_request, task.replace = apply, signature_from_request, replace
 
 
 def replace_steps(whole: Any, change: Callable[[Any], None]) -> None:

@@ -69,9 +69,9 @@ def relay(before=()):
 
 
 @app.task(name="dispatch", bind=True)
-def dispatch(task, replacement, retries=0):
-    if task.request.retries < retries:
-        raise task.retry(countdown=0)
+def dispatch(task, replacement, retry=None):
+    if retry is not None and not task.request.retries:
+        raise task.retry(countdown=0, **retry)
     return task.replace(signature(replacement))
 
 

@@ -115,7 +115,9 @@ def test_an_ordinary_task_passes_its_lane_and_project_to_its_replacement(setup, 
     w, options = setup.tasks, {"lane": "interactive", "project": "acme"}
     kept = "net:base interactive acme"
     assert run(w.dispatch.s(w.step.s()), **options) == [kept]
-    assert run(w.dispatch.s(w.step.s(), retries=1), **options) == [kept]
+    for retry in ({}, {"headers": {"x": 1}}, {"project": "acme"}):
+        assert run(w.dispatch.s(w.step.s(), retry), **options) == [kept]
+    assert run(w.dispatch.s(w.step.s()), project=0) == ["net:base batch 0"]
     assert run(w.dispatch.s(w.dispatch.si(w.step.s())) | w.step.s(), **options) == [kept, kept]
     assert run(w.dispatch.s(w.step.s().set(lane="batch")), **options) == ["net:base batch acme"]
     assert run(w.dispatch.s(w.step.s())) == ["net:base batch None"]
@@ -135,6 +137,19 @@ def test_a_sender_without_the_tasks_code_chooses_for_the_whole_chain(setup):
         "other interactive None",
         "net:tuned interactive None",
     ]
+
+
+@pytest.mark.parametrize("lane", ["interactive", None])
+def test_a_sender_without_the_tasks_code_chooses_for_a_replacement_too(setup, lane):
+    options = {"project": "acme"} | ({"lane": lane} if lane else {})
+    with celery_gpu.install(Celery("sender", set_as_current=False)) as sender:
+        sender.tasks.clear()
+        sent = [
+            sender.send_task(*call, **options) for call in (["dispatch", [setup.tasks.step.s()]], ["step"])
+        ]
+    assert [get(setup.app.AsyncResult(each.id)) for each in sent] == [
+        [f"net:base {lane or 'batch'} acme"]
+    ] * 2
 
 
 def test_a_slip_on_a_chain_is_refused_before_any_step_is_sent(setup):
