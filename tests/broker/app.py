@@ -30,7 +30,7 @@ configure()
 
 
 def load(name):
-    time.sleep(0.1)  # or another copy would cost nothing
+    time.sleep(float(os.environ.get("LOAD_SECONDS", "0.1")))  # or another copy would cost nothing
     note("loaded", model=name)
     return name
 

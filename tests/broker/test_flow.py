@@ -46,7 +46,7 @@ def test_a_backlog_runs_best_lane_first_and_in_batches(start):
 
 
 def test_tasks_go_to_the_worker_that_has_their_model_and_status_shows_both(start):
-    setup = start(workers=2)
+    setup = start(workers=2, env={"LOAD_SECONDS": "0.5"})
     wait_until(lambda: len(celery_gpu.status(setup.app, 0.3)["workers"]) == 2)
     for number in range(10):
         setup.tasks.do.apply_async([str(number)], model="ab"[number % 2]).get(timeout=30)

@@ -64,7 +64,7 @@ ramble = gpu_task(name="chatter.ramble", model=talker, bind=True, preemptible=Tr
 mutter = gpu_task(name="chatter.mutter", model=talker, bind=True, ignore_result=True)(say)
 
 
-@gpu_task(name="chatter.hurried", model=talker, soft_time_limit=0.3)
+@gpu_task(name="chatter.hurried", model=talker, soft_time_limit=1)
 def hurried(model):
     try:
         while True:

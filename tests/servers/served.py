@@ -40,7 +40,7 @@ def chat(server, prompt, **options):
     yield from server.chat(prompt, **options)
 
 
-@gpu_task(model=python, soft_time_limit=0.3)
+@gpu_task(model=python, soft_time_limit=1)
 def impatient(server):
     try:
         return list(server.chat("forever"))
