@@ -18,6 +18,7 @@ from celery import Celery
 from celery.backends import redis as redis_backend
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
+from kombu import Producer
 from kombu.exceptions import OperationalError
 from kombu.transport.redis import Channel
 from redis.commands.core import Script
@@ -38,6 +39,13 @@ _BAD_QUERIES = ("DataError", "IntegrityError", "ProgrammingError")  # which a da
 _BLOCKING = ("BL", "BR", "BZ", "XREAD", "WAIT")  # commands that are slow by design
 _ROLE = "gpu_role"  # on a connection pool: "results" or "messages"
 _SCRIPT_TRIES = 10
+# A chord's last part claims the sending of its body. If that run dies, or the reply is lost, the part's
+# next try must get the claim, since no other part will come.
+_CLAIM_CHORD = "if redis.call('SET', ckey,"
+_TAKE_OVER_CHORD = """
+if done_marker and redis.call('SISMEMBER', dkey, done_marker .. member) == 1 then redis.call('DEL', ckey) end
+redis.call('SADD', dkey, claim_token .. member)
+"""
 _PAUSE, _LONGEST_PAUSE, _WARN_EVERY = 0.2, 2.0, 30.0
 
 
@@ -138,6 +146,7 @@ def _prepare(backend: Any) -> None:
 def _patch() -> None:
     _wrap(Backend, "_ensure_retryable", _use_backend)
     _wrap(Celery, "send_task", _only_timed)
+    _wrap(Producer, "_publish", _publish)
     _wrap(_redis_backend.ResultConsumer, "consume_from", _only_timed)
     _wrap(redis.Redis, "execute_command", _command)
     _wrap(Script, "__call__", _script)
@@ -145,9 +154,8 @@ def _patch() -> None:
     _wrap(redis.client.Pipeline, "annotate_exception", _annotate)
     mark_pools(RedisBackend, _ROLE, "results")
     mark_pools(Channel, _ROLE, "messages")
-    # If the reply to a chord's last part is lost, the second try must still find that it was the last.
     _redis_backend.CHORD_PART_RETURN_LUA = _redis_backend.CHORD_PART_RETURN_LUA.replace(
-        "if redis.call('SET', ckey,", "if redis.call('GET', ckey) == claim_token or redis.call('SET', ckey,"
+        _CLAIM_CHORD, _TAKE_OVER_CHORD + _CLAIM_CHORD
     )
 
 
@@ -166,6 +174,11 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 def _only_timed(call: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
     return timed(call)
+
+
+def _publish(call: Any, /, *args: Any) -> Any:
+    """Without its own retries, after which it would send on the closed channel. Its caller retries too."""
+    return call.func(*args[:-2])
 
 
 def _annotate(call: Callable[[], None], _: Any, error: Exception, /, *__: Any) -> None:

@@ -6,12 +6,12 @@ import signal
 import time
 
 import redis
-from celery import Celery, chord
+from celery import Celery, chord, signals
 
 import celery_gpu
 from celery_gpu import gpu_model, gpu_task
 
-from .journal import note, wait_at
+from .journal import flag, note, wait_at
 
 app = celery_gpu.install(Celery("outages"))
 plain = gpu_model(name="plain", vram="1GB")(lambda device: None)
@@ -102,3 +102,16 @@ def endless(model):
 def quotes(model, text):
     note("quoted", text=text)
     raise redis.OutOfMemoryError(text) if "maxmemory" in text else RuntimeError(text)
+
+
+@signals.before_task_publish.connect
+def die_before_sending(body, **_):
+    """Once, for a task that is to get the argument "fatal"."""
+    if "fatal" in str(body[0]) and not flag("died").exists():
+        flag("died").touch()
+        os._exit(1)
+
+
+@gpu_task(name="outages.first", model=plain)
+def first(model, *parts):
+    return parts[0]

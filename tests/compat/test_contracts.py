@@ -18,13 +18,14 @@ from billiard.einfo import ExceptionWithTraceback
 from celery import Celery, _state, chord, group, signals, states
 from celery.app import trace
 from celery.app.defaults import DEFAULTS
+from celery.backends import redis as redis_backend
 from celery.concurrency import prefork
 from celery.events.state import Task as TaskState
 from celery.utils import imports
 from celery.utils.imports import symbol_by_name
 from celery.worker import control, state, strategy
 from celery.worker.request import Request
-from kombu import Connection, Message
+from kombu import Connection, Message, Producer
 
 from celery_gpu.compat.tracer import SplitTracer
 from celery_gpu.compat.worker import revocation_of
@@ -401,3 +402,11 @@ def test_flowers_handlers_have_the_places_that_are_patched():
     for handler in (BrokerView, GetQueueLengths):
         assert "get_broker" in inspect.unwrap(handler.get).__code__.co_names
     assert inspect.iscoroutinefunction(monitor.Metrics.get)
+
+
+def test_a_producer_and_a_chords_script_have_the_parts_that_are_changed_for_outages():
+    """compat/outages.py."""
+    assert list(inspect.signature(Producer._publish).parameters)[-2:] == ["retry", "retry_policy"]
+    assert "timeout, confirm_timeout, retry, retry_policy\n" in inspect.getsource(Producer.publish)
+    for words in ("local done_marker", "local member", "if redis.call('SET', ckey,"):
+        assert redis_backend.CHORD_PART_RETURN_LUA.count(words) == 1

@@ -11,6 +11,7 @@ import pytest
 import redis
 from celery import Celery, chord
 from celery.exceptions import ChordError, SoftTimeLimitExceeded, WorkerLostError
+from kombu import Queue
 from kombu.exceptions import OperationalError
 
 import celery_gpu
@@ -181,15 +182,36 @@ def test_a_retrys_state_that_comes_late_does_not_replace_the_outcome(launch, tmp
     assert setup.app.AsyncResult(result.id).state == "FAILURE"
 
 
-def test_a_chords_last_part_is_still_the_last_when_its_reply_was_lost():
+def test_a_chords_last_part_is_still_the_last_when_it_runs_again_or_its_reply_was_lost():
+    def claims(part, token):
+        return backend._chord_part_return_script(keys, [part, part, 1, 0, 0, 0, 5, token])[3]
+
     with LocalRedis() as server, Celery(backend=server.url, set_as_current=False) as app:
         backend = app.backend
-        backend.client.set("size", 1)
-        keys, args = ["j", "t", "size", "d", "g", "c"], ["id", "value", 1, 0, 0, 0, 5]
-        claims = patiently(
-            backend, lambda: [backend._chord_part_return_script(keys, [*args, who])[3] for who in "aab"]
-        )
-    assert claims == [1, 1, 0]
+        backend.client.set("size", 2)
+        keys = ["j", "t", "size", "d", "g", "c"]
+        tries = [("first", "a"), ("last", "b"), ("last", "b"), ("first", "c"), ("last", "d")]
+        assert patiently(backend, lambda: [claims(*each) for each in tries]) == [0, 1, 1, 0, 1]
+        assert backend.client.get("c") == b"d"
+
+
+def test_a_chords_body_runs_though_a_runner_dies_as_it_sends_it(launch):
+    first = launch("outages").tasks.first
+    assert get(chord([first.s("a"), first.s("b")], first.s("fatal")).delay()) == ["a", "b"]
+    assert flag("died").exists()
+
+
+def test_a_task_is_sent_though_the_broker_goes_away_while_its_queue_is_declared(monkeypatch):
+    def declare_or_fail(*args, **options):
+        if next(outages, False):
+            raise redis.ConnectionError("Connection closed by server.")
+        return declare(*args, **options)
+
+    declare, outages = Queue.declare, iter([True])
+    monkeypatch.setattr(Queue, "declare", declare_or_fail)
+    with LocalRedis() as server, Celery(broker=server.url, set_as_current=False) as app:
+        patiently(app.backend, lambda: app.send_task("anything", queue="new"))
+        assert server.client().llen("new") == 1
 
 
 def test_a_script_is_loaded_again_when_a_restart_has_lost_it_before_its_first_use(monkeypatch):
