@@ -73,7 +73,7 @@ class Line:
         self.due_at = now + _EVERY if watching else math.inf
         for which in [each for each in self.waits if each not in wanted]:
             self._out.give(LeaveLine(self.waits.pop(which)))
-        for which, key in wanted.items():
+        for which, key in sorted(wanted.items(), key=lambda each: queues.rank(each[1])):
             wait = self.waits.setdefault(which, Waiting(*which, now))
             if changed or key != wait.key:
                 wait.key, wait.due_at = key, now
