@@ -119,8 +119,8 @@ class LocalProcess:
         self.wait_for(lambda: not self.running, "exiting", timeout)
         return self._started().returncode
 
-    def stop(self, timeout: float = 30) -> int:
-        """Ask for a clean exit with SIGTERM, and wait for it."""
+    def stop(self, timeout: float = 60) -> int:
+        """SIGTERM, and a wait. Celery's pool lingers for 30 s if an ordinary task ends just then."""
         self.signal(signals.SIGTERM)
         return self.wait(timeout)
 
