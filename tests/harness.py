@@ -65,7 +65,7 @@ class ProcessContainer(CeleryTestContainer):
         if number == signals.SIGKILL:
             self.process.wait()
 
-    def restart(self, timeout=30):
+    def restart(self, timeout=60):
         self.process.stop(timeout)
         self.process.start()
 

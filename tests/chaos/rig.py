@@ -10,14 +10,16 @@ import shutil
 import psutil
 
 from celery_gpu.broker import open_admin
+from celery_gpu.broker.amqp.channels import channels_of
+from celery_gpu.broker.amqp.names import project_queue
 from celery_gpu.client.plugin import plugin_for
 from celery_gpu.devices import discover
 from celery_gpu.ledger import Ledger
-from celery_gpu.testing import Cluster
+from celery_gpu.testing import Cluster, wait_until
 from tests.local.rabbitmq import LocalRabbitMQ
 
 from ..support import is_alive
-from .workload import CARD, LANES, MODELS, SPECIAL
+from .workload import CARD, LANES, MODELS, PROJECTS, SPECIAL
 
 APP = "tests.chaos.app"
 
@@ -44,7 +46,20 @@ def open_rig(broker, keep=None, **env):
         cluster = stack.enter_context(Cluster(APP, cards=[CARD] * 2, env=env, redis_options=_DURABLE))
         if keep:
             stack.callback(_keep_logs, cluster.folder, keep / broker, *([rabbit.log_file] if rabbit else []))
+        if broker == "quorum":
+            _create_quorum_queues(cluster.app)
         yield Rig(cluster, rabbit or cluster.redis)
+
+
+def _create_quorum_queues(app):
+    """Before the faults, since a crash as one is created leaves it without a leader until it is deleted."""
+    named = plugin_for(app).settings.projects
+    with app.connection_for_write() as connection:
+        channels = channels_of(connection.connection)
+        for lane, model, project in itertools.product(LANES, MODELS | SPECIAL, ("", *PROJECTS)):
+            queue = project_queue(f"{lane}.{model}", project, named)
+            channels.declare(queue, {"x-queue-type": "quorum"})
+        wait_until(lambda: not channels.unsafe_for(queue))
 
 
 def _keep_logs(folder, target, *others):

@@ -12,6 +12,7 @@ MODELS = {"small": "1GB", "a": "3GB", "b": "3GB", "c": "4GB", "d": "2GB", "big":
 SPECIAL = {"leaky": {"max_copies": 1}, "wide": {"concurrency": 8}}
 LEAK = "500MB"
 LANES = ("realtime", "interactive", "batch")
+PROJECTS = ("acme", "globex")
 _KINDS = {
     "burst": 3,
     "single": 50,
@@ -56,7 +57,7 @@ class Step:
             task = tasks.app.tasks[f"work-{self.release}"]
             options = ("seconds", "retries", "deadly", "leaks", "ending")
             call = task.s(**{name: getattr(self, name) for name in options})
-        if project := (None, None, "acme", "globex")[zlib.crc32(self.id.encode()) % 4]:
+        if project := (None, None, *PROJECTS)[zlib.crc32(self.id.encode()) % 4]:
             call = call.set(project=project)
         return call.set(task_id=self.id, model=self.model, lane=self.lane, countdown=self.countdown or None)
 
